@@ -13,7 +13,7 @@ from fastdet.cli.summary import summary
 from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.formats import as_text
 from fastdet.jobs.interrupts import deferred_signals, stop_if_interrupted
-from fastdet.jobs.records import Record, make_records
+from fastdet.jobs.records import Outline, Record, make_records
 from fastdet.jobs.rolling import RollingFiles, feed_folder
 from fastdet.jobs.sources import SourceError
 from fastdet.jobs.tally import Tally
@@ -52,9 +52,7 @@ def run_live(request: Request, reporter: Reporter) -> None:
                     else None
                 )
                 files[frame.source].write(record, drawn)
-            tally.frames += 1
-            tally.still_frames += frame.still
-            tally.objects += len(frame.detections)
+            tally.count(Outline.of(record), predictor)
             reporter.update(tally.frames, None, counted(tally.objects, "object"))
             yield record
 
@@ -62,9 +60,9 @@ def run_live(request: Request, reporter: Reporter) -> None:
         for feed in feeds if request.out else ():
             # A pipe's video has an end, so it stays in one file.
             seconds = request.roll if feed.is_camera else math.inf
-            folder = feed_folder(request.out or Path(), feed.label)
-            files[feed.label] = stack.enter_context(RollingFiles(folder, seconds).open())
-            first_frames[feed.label] = files[feed.label].next_frame * feed.is_camera
+            folder = feed_folder(request.out or Path(), feed.name)
+            files[feed.name] = stack.enter_context(RollingFiles(folder, seconds).open())
+            first_frames[feed.name] = files[feed.name].next_frame * feed.is_camera
         started = time.perf_counter()
         try:
             with (

@@ -4,8 +4,9 @@ from collections import Counter
 from pathlib import Path
 
 from fastdet.cli.console import counted
+from fastdet.inference.tiles import shrinking_hint
 from fastdet.jobs.folder import Leftovers
-from fastdet.jobs.tally import NOTABLE_SHRINKING, Tally
+from fastdet.jobs.tally import Tally
 
 _MOST_NAMED = 20
 
@@ -47,10 +48,7 @@ def summary(
         have = "has" if count == 1 else "have"
         parts.append(f"{counted(count, 'stored result')} {have} no source{renamed}")
     if tally.shrunk:
-        parts.append(
-            f"{counted(tally.shrunk, 'picture')} shrunk more than {NOTABLE_SHRINKING} times, "
-            "so try --tile 640 for small objects"
-        )
+        parts.append(shrinking_hint(tally.shrunk))
     if failed:
         named = ", ".join(failed[:_MOST_NAMED]) + ", and those above" * (len(failed) > _MOST_NAMED)
         parts.append(f"{len(failed):,} failed: {named}")

@@ -15,6 +15,7 @@ from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.postprocess import check_class_ids, in_pixels
 from fastdet.inference.preprocess import Batch, Source, Staged
+from fastdet.inference.tiles import NOTABLE_SHRINKING
 from fastdet.models.network import Forward
 from fastdet.ops.unpadded import cached_settings, first_slots, until_room
 from fastdet.options import DetectOptions
@@ -40,6 +41,11 @@ class Predictor:
     def least_jpeg_side(self) -> int | None:
         """How small a JPEG file may be decoded, or None if it must be decoded in full."""
         return max(self.model.input.size) if self.options.reduce_jpeg else None
+
+    def shrinks_notably(self, size: tuple[int, int]) -> bool:
+        """Whether the network sees a picture of this size too small to find its small objects."""
+        tile, sides = self.options.tile, zip(size, self.model.input.size, strict=True)
+        return any(min(side, tile or side) > NOTABLE_SHRINKING * seen for side, seen in sides)
 
     def stage(self, picture: Source) -> Staged:
         """What can be done for one picture alone."""

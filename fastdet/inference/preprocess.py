@@ -96,7 +96,7 @@ class Stager:
                 "Build its input yourself, and call `decode`"
             )
         if isinstance(picture, YuvPlanes):
-            return Staged(self._keep_planes(picture), picture.layout.size)
+            return Staged(self._keep_planes(picture), picture.size)
         pixels, (size, kept_size) = picture.pixels, _staged_sizes(picture.size, form)
         if form.float_resize and pixels.dtype in (np.uint8, torch.uint8):
             pixels = pixels / 255 if isinstance(pixels, Tensor) else pixels / np.float32(255)

@@ -8,12 +8,13 @@ from typing import TypeVar
 import torch
 
 from fastdet.detections import Detections
+from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.predictor import Predictor
 from fastdet.inference.preprocess import Batch, Source, Staged
-from fastdet.inference.tiles import Rect, cropped, joined, tiles_of
+from fastdet.inference.tiles import Rect, cropped, for_each_tile, joined, tiles_of
 from fastdet.media.images import Picture
-from fastdet.media.planes import YuvPlanes
+from fastdet.options import DetectOptions
 from fastdet_kernels.yuv import YuvImage
 
 _Image = TypeVar("_Image")
@@ -24,9 +25,13 @@ _BATCHES_AT_ONCE = 4
 class TiledPredictor(Predictor):
     """Its batches keep whole pictures. Tiles are cut only as they go into the network."""
 
+    def __init__(self, engine: Engine, options: DetectOptions, batch_size: int) -> None:
+        super().__init__(engine, for_each_tile(options), batch_size)
+        self._picture_options = options
+
     def stage(self, picture: Source) -> Staged:
-        size = picture.layout.size if isinstance(picture, YuvPlanes) else picture.size
-        return Staged(picture, size)
+        self._rects(picture.size)  # Too many tiles are refused now, while their source is known.
+        return Staged(picture, picture.size)
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
         pictures = self._with_room(lambda: [self._stager.whole(x.image) for x in staged])
@@ -44,7 +49,7 @@ class TiledPredictor(Predictor):
         # Padding lets one CUDA graph serve the last, short batch of tiles too.
         run = partial(self._retrying, record, pads or len(tiles) > self.batch_size)
         found = iter(self._in_parts(batch_of, len(tiles), run))
-        return [joined(list(islice(found, len(own))), own, self.options) for own in layouts]
+        return [joined(list(islice(found, len(x))), x, self._picture_options) for x in layouts]
 
     def predict(
         self, images: Sequence[_Image], read: Callable[[_Image], Source]

@@ -61,16 +61,18 @@ class JobFile(FrameSource):
         room: DrawingRoom | None,
         least_jpeg_side: int | None,
     ) -> None:
-        self._least_jpeg_side = least_jpeg_side
+        self.name, self._least_jpeg_side = results.source.path, least_jpeg_side
         self.results, self._choice, self._threads, self._room = results, choice, threads, room
         self.write_error: FastdetError | None = None
         self.pending: int | None = None
         self.skips_still, self.has_new_results = skips_still, False
 
     def events(self) -> Producer[Event]:
-        yield from super().events()
-        if self._room:
-            self._room.leave(self)
+        try:
+            yield from super().events()
+        finally:
+            if self._room:
+                self._room.leave(self)
 
     def read(self) -> Producer[Begin | Frame]:
         source = self.results.source

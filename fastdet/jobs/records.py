@@ -4,7 +4,7 @@ import json
 from collections.abc import Generator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -29,6 +29,20 @@ class Record(TypedDict):
     detections: list[Detection]
     still: NotRequired[bool]
     """True, and the last key, where `--skip-still` repeated an earlier frame's detections."""
+
+
+class Outline(NamedTuple):
+    """As much of a record as a job's summary counts."""
+
+    objects: int
+    size: tuple[int, int]
+    is_frame: bool
+    is_still: bool
+
+    @staticmethod
+    def of(record: Record) -> "Outline":
+        size, is_frame = (record["height"], record["width"]), record["time"] is not None
+        return Outline(len(record["detections"]), size, is_frame, "still" in record)
 
 
 def make_records(frames: Sequence[tuple[str, int, float | None, "Detections"]]) -> list[Record]:

@@ -10,10 +10,10 @@ from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.interrupts import stop_if_interrupted
 from fastdet.jobs.job_file import DrawingRoom, JobFile
 from fastdet.jobs.parts import Part
-from fastdet.jobs.records import Record, make_records, still_record
+from fastdet.jobs.records import Outline, Record, make_records, still_record
 from fastdet.jobs.results import MakeResults
 from fastdet.jobs.sources import Report, Source, SourceError
-from fastdet.jobs.tally import NOTABLE_SHRINKING, Tally
+from fastdet.jobs.tally import Tally
 from fastdet.media.choice import FrameChoice
 from fastdet.streams.events import Begin, End, Event, Frame
 from fastdet.streams.files import damage_message
@@ -156,18 +156,10 @@ class Runner:
         is_counted = frame.extra and (not frame.bgr or file.results.was_cut)
         if is_counted or frame.index > file.results.until:  # The next part counts that frame.
             return False
-        tally.objects += len(record["detections"])
-        if not self._predictor.options.tile:
-            height, width = self._predictor.model.input.size
-            times = max(record["height"] / height, record["width"] / width)
-            tally.shrunk += times > NOTABLE_SHRINKING
-        if frame.time is not None:
-            tally.frames += 1
-            tally.still_frames += frame.still
-        elif file.has_new_results:
-            tally.further_pages += 1
-        else:
-            tally.images += 1
+        tally.count(Outline.of(record), self._predictor)
+        if frame.time is None:
+            tally.further_pages += file.has_new_results
+            tally.images += not file.has_new_results
         file.has_new_results = True
         return True
 

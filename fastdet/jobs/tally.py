@@ -3,14 +3,14 @@
 from dataclasses import astuple, dataclass, field
 from operator import add
 
+from fastdet.inference.predictor import Predictor
+from fastdet.jobs.records import Outline
 from fastdet.streams.pipeline import Times
 
 # A model that waits for more of its time than this is not what holds the job back.
 _NOTABLE_WAIT = 0.2
 # The queues hold about this many batches, so that over fewer a slow stage need not show as a wait.
 _FEWEST_BATCHES = 6
-# Past this, a network misses most of the objects that are small in a picture.
-NOTABLE_SHRINKING = 6
 
 
 @dataclass
@@ -26,7 +26,7 @@ class Tally:
     dropped: int = 0
     """Frames of cameras that a newer one replaced before the model was free."""
     shrunk: int = 0
-    """Pictures that were shrunk more than NOTABLE_SHRINKING times, without tiles."""
+    """Pictures that the network saw too small to find their small objects."""
     objects: int = 0
     files_met: int = 0
     """Files that were done, were skipped or failed."""
@@ -46,6 +46,13 @@ class Tally:
     def __add__(self, other: "Tally") -> "Tally":
         counts = map(add, astuple(self)[:-1], astuple(other)[:-1])
         return Tally(*counts, times=Times(*map(add, astuple(self.times), astuple(other.times))))  # type: ignore[misc]
+
+    def count(self, record: Outline, predictor: Predictor, times: int = 1) -> None:
+        """Count a new record, or with negative `times` take some back. The caller counts images."""
+        self.objects += times * record.objects
+        self.shrunk += times * predictor.shrinks_notably(record.size)
+        self.frames += times * record.is_frame
+        self.still_frames += times * record.is_still
 
     @property
     def done(self) -> int:

@@ -35,3 +35,8 @@ class YuvPlanes(NamedTuple):
     buffers: list[np.ndarray]
     """Flat bytes for y, u and v."""
     layout: YuvLayout
+
+    @property
+    def size(self) -> tuple[int, int]:
+        """The upright picture's (height, width)."""
+        return self.layout.size

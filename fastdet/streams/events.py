@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -60,6 +61,8 @@ Event = Begin | Frame | End
 class FrameSource(ABC):
     """One file's frames. A decoding thread reads it, and its events name it as `source`."""
 
+    name: Path | str
+    """A file's path, or what a feed is called in messages and records."""
     skips_still = False
 
     @abstractmethod

@@ -51,14 +51,16 @@ class Feed(FrameSource):
         failure: An exception of the user's own iterator, to be raised after its frames.
     """
 
+    name: str
+
     def __init__(
         self,
-        label: str,
+        name: str,
         shots: Callable[[threading.Event], Iterator[Shot]],
         choice: FrameChoice,
         is_camera: bool = False,
     ) -> None:
-        self.label, self.is_camera, self.dropped = label, is_camera, 0
+        self.name, self.is_camera, self.dropped = name, is_camera, 0
         self.failure: BaseException | None = None
         self._shots, self._choice = shots, choice
         self._changed, self._stopping = threading.Condition(), threading.Event()
@@ -73,8 +75,8 @@ class Feed(FrameSource):
     def read(self) -> Producer[Begin | Frame]:
         started = time.time() if self.is_camera else 0.0
         end = started + (self._choice.end or math.inf)
-        name = CAMERA_THREAD if self.is_camera else "fastdet"
-        thread = threading.Thread(None, self._pull, name, (started, end), daemon=True)
+        thread_name = CAMERA_THREAD if self.is_camera else "fastdet"
+        thread = threading.Thread(None, self._pull, thread_name, (started, end), daemon=True)
         thread.start()
         if self.is_camera:
             atexit.register(self._wait_for, thread)
@@ -82,7 +84,7 @@ class Feed(FrameSource):
             while not (self._has_ended and self._waiting is None):
                 if self.is_camera and time.time() >= end:  # Even if it is silent.
                     if not self._has_given_frames:
-                        raise FastdetError(f"{self.label}: no frame came")
+                        raise FastdetError(f"{self.name}: no frame came")
                     break
                 shot = self._take()
                 yield Frame(self, shot.index, shot.time, shot.pixels(), shot.bgr) if shot else None
@@ -164,8 +166,8 @@ def open_feeds(
 
     feeds = list(map(feed_of, dict.fromkeys(sources)))
     for number, feed in enumerate(feeds):  # Cameras may differ only in what a label leaves out.
-        if feed.label in (x.label for x in feeds[:number]):
-            feed.label += f" ({number + 1})"
+        if feed.name in (x.name for x in feeds[:number]):
+            feed.name += f" ({number + 1})"
     return feeds
 
 

@@ -25,6 +25,9 @@ class ImageFile(FrameSource):
     keeps_pixels: bool = False
     least_jpeg_side: int | None = None
 
+    def __post_init__(self) -> None:
+        self.name = self.path
+
     def read(self) -> Producer[Begin | Frame]:
         arguments = self.path, self.value_range
         if picture := read_reduced(self.path, self.least_jpeg_side):
@@ -50,6 +53,9 @@ class VideoFile(FrameSource):
     after: Position | None = None
     keeps_pixels: bool = False
     skips_still: bool = False
+
+    def __post_init__(self) -> None:
+        self.name = self.path
 
     def read(self) -> Producer[Begin | Frame]:
         from fastdet.media.video.reader import VideoInfo, read_video

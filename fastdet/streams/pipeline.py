@@ -13,10 +13,12 @@ import torch
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.predictor import Predictor
 from fastdet.inference.preprocess import Batch
+from fastdet.inference.tiles import TooManyTiles
 from fastdet.streams import batching
 from fastdet.streams.batching import Gathered, gather
-from fastdet.streams.events import Event, Frame, FrameSource
+from fastdet.streams.events import End, Event, Frame, FrameSource
 from fastdet.threads.crew import Crew, Producer, usable_cores
+from fastdet_kernels.errors import FastdetError
 
 _SECONDS_FOR_A_BATCH = 2.0
 # Long enough for the cameras of the last batch to offer their newest frames for the next one.
@@ -87,7 +89,11 @@ def _staged(predictor: Predictor, source: FrameSource) -> Producer[Event]:
     with closing(source.events()) as events:
         for event in events:
             if isinstance(event, Frame) and event.picture is not None:
-                event.staged, event.picture = predictor.stage(event.picture), None
+                try:
+                    event.staged, event.picture = predictor.stage(event.picture), None
+                except TooManyTiles as error:
+                    yield End(source, FastdetError(f"{source.name}: {error}"))
+                    return
                 if predictor.options.tile:  # The picture then stays whole until it has been run.
                     event.held_bytes = max(event.held_bytes, 3 * math.prod(event.staged.size))
             yield event

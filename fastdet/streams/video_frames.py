@@ -89,8 +89,7 @@ def _frames(
         for source in {x.source for x in events if isinstance(x.source, Feed)}:
             source.received()
         for event in events:
-            source = event.source
-            name = source.label if isinstance(source, Feed) else source.path
+            source, name = event.source, event.source.name
             if isinstance(event, End):
                 latest.pop(source, None)
                 if isinstance(source, Feed) and source.failure:

@@ -14,7 +14,7 @@ import fastdet
 from fastdet import catalogue
 from fastdet.cli import app
 from fastdet.models.class_choice import chosen_classes
-from tests.cli.commands import COMMAND, files, records, run, save
+from tests.cli.commands import COMMAND, files, records, run, save, saved
 from tests.models.builders import squares
 
 
@@ -231,6 +231,14 @@ def test_tiles_and_reduced_decoding_belong_to_a_folders_settings():
     assert "(tile, reduce-jpeg)" in run("large.jpg --out out --tile 256", status=2).stderr
     assert "--tile" not in run("large.jpg --out out --tile 256 --overwrite").stderr
     assert "--tile" not in run("photos").stderr
+    assert hint in run("large.jpg --tile 9999").stderr
+
+
+def test_a_picture_with_too_many_tiles_fails_alone():
+    cv2.imwrite("photos/0.png", squares(2400, 2400))
+    result = run("photos --tile 32 --out out --draw", status=1)
+    assert "photos/0.png: tile: expected at most 10,000 tiles" in result.stderr
+    assert saved("out/a.png.jsonl")[0]["detections"]
 
 
 def test_a_folder_keeps_the_names_of_classes_that_were_not_found():

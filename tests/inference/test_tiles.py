@@ -64,6 +64,54 @@ def test_an_object_that_tiles_cut_is_reported_once_and_whole(seed):
     assert sorted(found.boxes.tolist()) == sorted(boxes.tolist())
 
 
+def found_in(size, tile, box, scores, conf=0.25):
+    """The join of one object, to which the tiles that hold it whole give `scores` in turn."""
+    rects, left, box = tiles_of(size, tile), list(scores), np.array([box])
+    parts = []
+    for rect in rects:
+        holds_it = rect is not rects[0] and (box.clip(rect[:2] * 2, rect[2:] * 2) == box).all()
+        part = seen_in(rect, box[: int(holds_it)], size)
+        part.scores[:] = left.pop(0) if holds_it else 0
+        parts.append(part[part.scores > 0])
+    assert not left
+    return joined(parts, rects, DetectOptions(conf))
+
+
+def test_tiles_vote_on_a_score():
+    def score(*votes):
+        return found_in((1000, 1000), 600, (490, 490, 510, 510), votes, 0).scores.item()
+
+    assert score(0.9, 0.9, 0.9, 0.9) == pytest.approx(0.9, abs=0.01)
+    assert score(0.9, 0.9, 0.9, 0.9) > score(0.9, 0.5, 0.9, 0.5) > score(0.9, 0, 0.9, 0)
+    assert score(0.9, 0, 0.9, 0) > score(0, 0, 0.9, 0) > 0.25
+    assert found_in((1000, 1000), 600, (10, 10, 30, 30), [0.3]).scores == pytest.approx(0.3, 0.01)
+
+
+def test_an_object_larger_than_the_tiles_keeps_its_score_from_the_whole_picture():
+    rects, box = tiles_of((3000, 3000), 300), np.array([[200, 300, 2500, 2800]])
+    parts = [seen_in(x, box[: x is rects[0]], (3000, 3000)) for x in rects]
+    found = joined(parts, rects, DetectOptions())
+    assert (found.boxes.tolist(), found.scores) == (box.tolist(), pytest.approx(0.9, abs=0.03))
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_any_boxes_join_into_valid_ones_within_the_limits(seed):
+    rng, size = np.random.default_rng(seed), (300, 400)
+    rects, parts = tiles_of(size, 128), []
+    for rect in rects:
+        starts = rng.uniform(-20, 400, (200, 2))
+        part = seen_in(rect, np.hstack([starts, starts + rng.uniform(1, 150, (200, 2))]), size)
+        part.scores[:] = np.sort(rng.uniform(0.01, 1, len(part)))[::-1]
+        parts.append(part)
+    found = joined(parts, rects, DetectOptions(0.1))
+    assert len(found) > 20
+    assert (found.boxes[:, 2:] > found.boxes[:, :2]).all()
+    assert (found.boxes == found.boxes.clip(0, size[::-1] * 2)).all()
+    assert 0.1 < found.scores.min() <= found.scores.max() <= 1
+    fewer = joined(parts, rects, DetectOptions(0.3, max_det=5))
+    assert fewer.to_json() == found[found.scores > 0.3][:5].to_json()
+
+
 @pytest.mark.parametrize("turn", range(8))
 def test_a_tile_of_a_turned_frame_is_that_part_of_the_upright_one(turn):
     def upright(plane):
@@ -94,7 +142,17 @@ def test_a_list_mixes_large_and_small_pictures(detector):
     detector.batch_size, small = 2, squares(64, 64, blue=[(16, 16)])
     results = detector([PICTURE, small, PICTURE, small], tile=64)
     assert list(map(corners, results)) == [RIGHT, [[16, 16, 32, 32]]] * 2
-    assert len(detector(PICTURE, tile=64, max_det=2)) == 2
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_max_det_keeps_the_best_of_the_whole_picture(detector, most):
+    every = detector(PICTURE, tile=64).to_json()
+    assert detector(PICTURE, tile=64, max_det=most).to_json() == every[:most]
+
+
+def test_a_picture_that_fits_one_tile_is_detected_as_without_tiles(detector):
+    picture = squares(65, 65, red=[(16, 16), (48, 0)])
+    assert detector(picture, 0.1, tile=65).to_json() == detector(picture, 0.1).to_json() != []
 
 
 def test_video_frames_are_tiled(detector, tmp_path):
