@@ -62,6 +62,8 @@ class EvaluatedImage(NamedTuple):
     boxes: np.ndarray
     scores: np.ndarray
     class_indices: np.ndarray
+    is_shrunk: bool = False
+    """Whether the network saw the image too small to find its small objects."""
 
 
 def finite_numbers(place: str, values: object, what: str, count: int) -> list[float]:

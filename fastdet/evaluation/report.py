@@ -14,6 +14,7 @@ from fastdet.evaluation.mistakes import MOST_PICTURES, mistakes_jpeg, worst_imag
 from fastdet.evaluation.plot import precision_recall_svg
 from fastdet.evaluation.scores import Scores
 from fastdet.files import StrPath, naming, write_whole
+from fastdet.inference.tiles import shrinking_hint
 from fastdet.jobs.records import printable
 from fastdet.models.model import EvaluationSettings
 from fastdet.options import Metric
@@ -112,6 +113,7 @@ class Evaluation:
                 [printable(entry["name"]), entry["objects"], *(f"{100 * x:.2f}" for x in figures)]
             )
         caps = {"image": metrics["max_det"], "class": metrics["max_per_class"]}
+        shrunk = sum(image.is_shrunk for image in self._evaluated)
         return "\n".join(
             [
                 *_aligned(rows),
@@ -127,6 +129,7 @@ class Evaluation:
                     for key, text in _UNPAIRED_CAPTIONS.items()
                     if metrics[key]
                 ),
+                *([shrinking_hint(shrunk)] if shrunk else []),
             ]
         )
 
@@ -140,8 +143,13 @@ class Evaluation:
                 "bbox": as_bbox(box),
                 "score": score,
             }
-            for sample, (_, *fields) in zip(self._dataset.samples, self._evaluated, strict=True)
-            for box, score, index in zip(*(field.tolist() for field in fields), strict=True)
+            for sample, image in zip(self._dataset.samples, self._evaluated, strict=True)
+            for box, score, index in zip(
+                image.boxes.tolist(),
+                image.scores.tolist(),
+                image.class_indices.tolist(),
+                strict=True,
+            )
         ]
 
     def save(self, folder: StrPath) -> None:

@@ -159,8 +159,9 @@ def _detect_share(
                 found = found[_best_of_each_class(found, per_class)][:per_image]
             truths = _in_pixels(dataset, dataset.samples[number], found.image_size)
             truths = [truth for truth in truths if truth.class_index in scored]
+            is_shrunk = predictor.shrinks_notably(found.image_size)
             outcomes[number] = EvaluatedImage(
-                truths, found.boxes, found.scores, indices[found.class_ids]
+                truths, found.boxes, found.scores, indices[found.class_ids], is_shrunk
             )
             progress(len(outcomes), len(numbers))
     return outcomes

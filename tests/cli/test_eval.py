@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 from fastdet.cli import app
 from tests.evaluation.datasets import write_coco, write_text, write_voc
-from tests.models.builders import write_square_finder
+from tests.models.builders import squares, write_square_finder
 from tests.models.ssd_builders import save, ssd_state
 
 
@@ -54,6 +54,19 @@ def test_the_report_names_the_protocol_and_thresholds():
         "Images: 5, from VOCdevkit/VOC2007/ImageSets/Main/test.txt",
     ]
     assert metrics("results")["map_all_points"] == 0.875
+
+
+def test_the_report_says_when_tiles_would_help():
+    cv2.imwrite("big.png", squares(512, 768, red=[(128, 256)], side=128))
+    labels = {
+        "images": [{"id": 0, "file_name": "big.png"}],
+        "categories": [{"id": 0, "name": "red"}],
+        "annotations": [{"id": 0, "image_id": 0, "category_id": 0, "bbox": [128, 256, 128, 128]}],
+    }
+    write_text(Path("big.json"), json.dumps(labels))
+    command = "eval --model squares.cfg --data big.json --images ."
+    assert "1 picture shrunk more than 6 times, so try --tile" in run(command).stdout
+    assert "--tile" not in run(f"{command} --tile 256").stdout
 
 
 def test_images_in_another_folder(tmp_path):

@@ -38,7 +38,7 @@ def plain_voc(outcomes, index, added):
 
     truths = [[x for x in each.truths if x.class_index == index] for each in outcomes]
     objects, taken, hits = sum(not x.ignored for each in truths for x in each), set(), []
-    found = [(i, *row) for i, each in enumerate(outcomes) for row in zip(*each[1:], strict=True)]
+    found = [(i, *row) for i, each in enumerate(outcomes) for row in zip(*each[1:4], strict=True)]
     for image, box, _, _ in sorted((x for x in found if x[3] == index), key=lambda x: -x[2]):
         overlaps = [iou(box, x.corners) for x in truths[image]]
         best = int(np.argmax(overlaps)) if max(overlaps, default=0) >= 0.5 else None
