@@ -1,6 +1,8 @@
 """Photos far larger than the network's input: tiles, and JPEG files decoded at a reduced size."""
 
+from collections import defaultdict
 from functools import partial
+from statistics import mean
 
 import cv2
 import numpy as np
@@ -16,7 +18,7 @@ from fastdet.evaluation.voc_metric import voc_scores
 from fastdet.inference.tiles import tiles_of
 
 TILE = 640
-MOSAICS = "16 MP mosaics of the COCO photos"
+PLACEMENTS = range(100, 108)  # The rules that join tiles were chosen on seeds 0 to 31.
 
 
 @pytest.fixture(scope="module")
@@ -27,21 +29,28 @@ def detector():
 
 @pytest.fixture
 def mosaics(model_folder):
-    return made_once(model_folder, "mosaics.json", write_mosaics)
+    return made_once(model_folder, "mosaics.json", partial(write_mosaics, seed=PLACEMENTS[0]))
 
 
-def test_accuracy_of_tiles(race, detector, mosaics):
-    score = partial(fastdet.evaluate, detector, mosaics, images=mosaics.parent, metric="voc")
-    whole, entry = score(), partial(race.measured, "tiles, in mAP50", MOSAICS)
-    entry("fastdet", 100 * score(tile=TILE).metrics["ap50"])
-    entry("no tiles", 100 * whole.metrics["ap50"])
-    sahi = sahi_detect(detector, TILE, detector.model.evaluation.conf)
-    # The dataset lists COCO's classes in the model's order.
-    found = sahi and [
-        EvaluatedImage(image.truths, *map(np.array, sahi(mosaics.with_name(f"{number}.jpg"))))
-        for number, image in enumerate(whole._evaluated)
-    ]
-    entry("SAHI", found and 100 * voc_scores(found, False, False).figures["ap50"])
+def test_accuracy_of_tiles(race, detector, model_folder):
+    """With 80 photos, a placement moves the score by a point or two, so several are averaged."""
+    sahi, scores = sahi_detect(detector, TILE, detector.model.evaluation.conf), defaultdict(list)
+    for seed in PLACEMENTS:
+        data = made_once(model_folder, f"mosaics-{seed}.json", partial(write_mosaics, seed=seed))
+        score = partial(fastdet.evaluate, detector, data, images=data.parent, metric="voc")
+        whole = score()
+        scores["fastdet"].append(100 * score(tile=TILE).metrics["ap50"])
+        scores["no tiles"].append(100 * whole.metrics["ap50"])
+        # The dataset lists COCO's classes in the model's order.
+        found = sahi and [
+            EvaluatedImage(image.truths, *map(np.array, sahi(data.with_name(f"{number}.jpg"))))
+            for number, image in enumerate(whole._evaluated)
+        ]
+        scores["SAHI"].append(found and 100 * voc_scores(found, False, False).figures["ap50"])
+    for name, combine in ("mean", mean), ("lowest", min), ("highest", max):
+        case = f"16 MP mosaics, {name} of {len(PLACEMENTS)} placements"
+        for contender, values in scores.items():
+            race.measured("tiles, in mAP50", case, contender, values[0] and combine(values))
 
 
 @pytest.mark.parametrize("contender", ["fastdet", "SAHI"])

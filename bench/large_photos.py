@@ -34,11 +34,8 @@ def write_enlarged(path, times=5):
     path.write_text(json.dumps(source))
 
 
-def write_mosaics(path, seed=100):
-    """The photos at uneven offsets in pictures of 16 megapixels, beside their annotations.
-
-    The rules that join tiles were chosen on seeds 0 to 3.
-    """
+def write_mosaics(path, seed):
+    """The photos at uneven offsets in pictures of 16 megapixels, beside their annotations."""
     (folder, source), rng = _coco(), np.random.default_rng(seed)
     images, annotations, per_mosaic = [], [], _ROWS * _COLUMNS
     for number, first in enumerate(range(0, len(source["images"]), per_mosaic)):
