@@ -1,5 +1,6 @@
 """A sparse choice of frames gives what decoding every frame gives, for much less work."""
 
+import struct
 from functools import cache
 from itertools import accumulate
 
@@ -11,6 +12,7 @@ from hypothesis import strategies as st
 
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.media.video import reader, sampling
+from fastdet.media.video.seeking import Seeker
 from tests.media.clips import blank, cut, described, read, texture, write_clip
 
 COUNT = 90
@@ -121,6 +123,62 @@ def test_damage_that_sampling_meets_is_treated_as_in_a_whole_decoding(clip, tmp_
     assert [x[:2] for x in described(frames)] == [x[:2] for x in described(read(path, 1)[0])[::3]]
 
 
+@pytest.mark.parametrize("filler", [0, 0xAB], ids=["zeros", "other bytes"])
+@pytest.mark.parametrize("name", ["h264.mp4", "open hevc.mp4"])
+def test_lost_packets_that_are_passed_over_shift_the_numbers_as_in_a_whole_decoding(
+    clip, tmp_path, name, filler
+):
+    content = bytearray(clip(name)[0].read_bytes())
+    with av.open(clip(name)[0]) as source:
+        for packet in list(source.demux())[26:29]:
+            content[packet.pos : packet.pos + packet.size] = bytes([filler]) * packet.size
+    (path := tmp_path / name).write_bytes(content)
+    every = [x[:2] for x in described(read(path, 1)[0])]
+    assert len(every) < COUNT
+    frames, damage = read(path, 1, stride=70)
+    assert damage
+    assert [x[:2] for x in described(frames)] == every[::70]
+    assert described(read(path, 1, start=every[70][1])[0])[0][:2] == every[70]
+
+
+def test_an_edit_list_of_several_parts_is_counted_as_in_a_whole_decoding(clip, tmp_path):
+    content = clip("open hevc.mp4")[0].read_bytes()
+    with av.open(clip("open hevc.mp4")[0]) as source:
+        tick = source.streams[0].time_base
+    parts = [(5, 2), (1.3, 2.4), (3.7, 1.1)]  # Starts and lengths, in seconds.
+    entries = b"".join(struct.pack(">3I", int(1000 * y), int(x / tick), 1 << 16) for x, y in parts)
+    (path := tmp_path / "edited.mp4").write_bytes(with_edit_list(content, entries))
+    every = described(read(path)[0])
+    for stride in 3, 7, 20:
+        assert described(read(path, stride=stride)[0]) == every[::stride]
+    assert described(read(path, start=every[-3][1])[0]) == every[-3:]
+
+
+def with_edit_list(content, entries):
+    """An MP4 file with other entries in its edit list. A copy of its index goes to the end."""
+    start = content.index(b"moov") - 4
+    index = bytearray(content[start : start + int.from_bytes(content[start : start + 4])])
+    place = index.index(b"elst") + 8
+    index[place : place + 16] = struct.pack(">I", len(entries) // 12) + entries
+    for box in b"moov", b"trak", b"edts", b"elst":
+        size = slice(index.index(box) - 4, index.index(box))
+        index[size] = (int.from_bytes(index[size]) + len(entries) - 12).to_bytes(4)
+    return content.replace(b"moov", b"free", 1) + index
+
+
+def test_a_turn_that_only_keyframes_state_holds_wherever_reading_begins(clip, tmp_path):
+    path = tmp_path / "turned.mp4"
+    with av.open(clip("h264.mp4")[0]) as source, av.open(path, "w") as turned:
+        stream = turned.add_stream_from_template(source.streams[0])
+        marking = "h264_metadata=display_orientation=insert:rotate=90"
+        marker = av.bitstream.BitStreamFilterContext(marking, source.streams[0], stream)
+        for packet in (y for x in source.demux() if x.size for y in marker.filter(x)):
+            packet.stream = stream
+            turned.mux(packet)
+    for how in {}, {"stride": 7, "start": 1.2}, {"start": 4.5}:
+        assert {frame.bgr().shape for frame in read(path, **how)[0]} == {(128, 96, 3)}
+
+
 def test_headers_that_change_in_a_group_that_is_passed_over(tmp_path):
     """The second part's headers stand only before its first keyframe."""
     parts = [
@@ -142,6 +200,13 @@ def test_headers_that_change_in_a_group_that_is_passed_over(tmp_path):
                     joined.mux(copy)
     every = described(read(path)[0])
     assert (len(every), described(read(path, stride=55)[0])) == (60, every[::55])
+    for threads in 1, 3:
+        for how in {"start": 5.45}, {"after": Position(*every[54][:2])}:
+            frames, damage = read(path, threads, **how)
+            assert (described(frames), damage) == (every[55:], [])
+    assert described(Seeker(path, FrameChoice(), False).at([Position(*every[55][:2])])) == [
+        every[55]
+    ]
 
 
 def parameter_sets(header):

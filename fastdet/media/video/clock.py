@@ -1,4 +1,4 @@
-"""Timestamps that go on where a recording's clock jumps back, as a player's do."""
+"""Which timestamps to trust, and making them go on where a recording's clock jumps back."""
 
 from collections import deque
 from collections.abc import Iterator
@@ -11,6 +11,15 @@ _REORDERED_PACKETS = 18  # A frame is never shown before all of so many that pre
 _HALF_A_WRAP = 2**32
 # MPEG-PS stamps a frame only this often, and FFmpeg's guesses in between can run ahead.
 _UNSTAMPED_SECONDS = 0.7
+
+
+def is_timed_by_dts(video: Opened) -> bool:
+    """Whether the format stores few or no display times, which FFmpeg then guesses badly.
+
+    Such a video's frames are shown at their decoding times, after a fixed delay.
+    """
+    has_b_frames = video.stream.codec_context.has_b_frames
+    return video.is_a("mpeg") or (video.is_a("avi") and has_b_frames)
 
 
 def steadied(video: Opened, packets: Iterator[Packet], period: int) -> Iterator[Packet]:

@@ -12,16 +12,31 @@ from fastdet.media.video.packets import Damage, Packet, ignore, read_packets
 MOST_THREADS = 8
 # No decoder holds back more frames than its threads and its reordering need.
 _LONGEST_DELAY = MOST_THREADS + 16
+SKIPPING_CODECS = ("h264", "hevc", "mpeg2video")
+"""Those whose decoders can be told to read a packet's headers and leave its picture."""
 LONGEST_GROUP = 2000
 """The most packets from one keyframe to the next that are worth holding in memory."""
 
 
 def configure(video: Opened, threads: int) -> None:
+    """Set up the video's decoder, unless it has already had a packet."""
     codec = video.stream.codec_context
+    if codec.is_open:
+        return
     codec.thread_type, codec.thread_count = "AUTO", min(threads, MOST_THREADS)
     # With several frames in flight, one bad AV1 packet takes good ones with it.
     one_frame = {"max_frame_delay": "1"} if codec.name == "libdav1d" else {}
     codec.options = {"max_pixels": str(MAX_PIXELS), **one_frame}
+
+
+def read_headers(video: Opened, keyframe: Packet) -> None:
+    """Show a configured decoder a keyframe that is passed over. Later ones may need its headers."""
+    codec = video.stream.codec_context
+    if codec.codec.canonical_name in SKIPPING_CODECS:
+        codec.skip_frame = "ALL"
+        with suppress(av.FFmpegError):
+            video.stream.decode(keyframe)
+        codec.skip_frame = "DEFAULT"
 
 
 def decode(

@@ -6,6 +6,7 @@ from pathlib import Path
 from fastdet.media.choice import Position
 from fastdet.media.video.container import open_video
 from fastdet.media.video.reader import placed_groups
+from fastdet.media.video.skipping import LostCount, countable_start
 
 
 def frame_positions(path: Path, track: int | None) -> Iterator[tuple[Position, bool]]:
@@ -14,5 +15,7 @@ def frame_positions(path: Path, track: int | None) -> Iterator[tuple[Position, b
     Raises `LostCount` for a file that is damaged, or whose packets do not tell its frames.
     """
     with open_video(path, track) as video:
-        for group, positions in placed_groups(video):
+        if (start := countable_start(video)) is None:
+            raise LostCount
+        for group, positions in placed_groups(video, start):
             yield from ((x, pts == group.packets[0].pts) for pts, x in positions.items())

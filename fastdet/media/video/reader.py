@@ -13,13 +13,13 @@ import numpy as np
 
 from fastdet.media.choice import FrameChoice, Position, ValueRange
 from fastdet.media.depth import common_extent, to_bytes
-from fastdet.media.video.clock import steadied
+from fastdet.media.video.clock import is_timed_by_dts, steadied
 from fastdet.media.video.container import Opened, open_video
 from fastdet.media.video.decoder import decode, first_frames
 from fastdet.media.video.frames import DecodedFrame, has_raw_values, orientation_of, raw_values
 from fastdet.media.video.packets import Damage, Packet, read_packets
 from fastdet.media.video.sampling import Group, GroupDecoder, can_sample, groups_of
-from fastdet.media.video.skipping import Landing, LostCount, first_pts_if_countable, skip_to
+from fastdet.media.video.skipping import Landing, LostCount, Start, countable_start, skip_to
 from fastdet_kernels.errors import FastdetError
 
 _ASSUMED_RATE = Fraction(25)  # FFmpeg's, for a bare stream that does not say.
@@ -107,15 +107,6 @@ def _starts(video: Opened) -> tuple[float, float]:
     return min(own_start, max(0.0, float(min(starts, default=0)))), own_start
 
 
-def _is_timed_by_dts(video: Opened) -> bool:
-    """These formats store few or no display times, and FFmpeg guesses them badly.
-
-    But their frames are shown at their decoding times, after a fixed delay.
-    """
-    has_b_frames = video.stream.codec_context.has_b_frames
-    return video.is_a("mpeg") or (video.is_a("avi") and has_b_frames)
-
-
 def _packets(video: Opened, damage: Damage) -> Iterator[Packet]:
     return steadied(video, read_packets(video, damage), round(1 / _rate(video) / video.time_base))
 
@@ -124,15 +115,13 @@ def _lose_count(problem: str) -> None:
     raise LostCount
 
 
-def placed_groups(video: Opened) -> Iterator[tuple[Group, dict[int, Position]]]:
+def placed_groups(video: Opened, start: Start) -> Iterator[tuple[Group, dict[int, Position]]]:
     """Each group of pictures, with its frames' numbers and times by timestamp. None is decoded.
 
-    Raises `LostCount` for a file that is damaged, or whose packets do not tell its frames.
+    Raises `LostCount` where the file is damaged, or its packets do not tell its frames.
     """
-    if _is_timed_by_dts(video) or (first := first_pts_if_countable(video)) is None:
-        raise LostCount
     origin, tick, numbers = _starts(video)[0], float(video.time_base), count()
-    for group in groups_of(_packets(video, _lose_count), first):
+    for group in groups_of(video, _packets(video, _lose_count), start.pts):
         times = {pts: round(pts * tick - origin, 6) + 0.0 for pts in group.stamps}
         yield group, {pts: Position(next(numbers), time) for pts, time in times.items()}
 
@@ -141,12 +130,12 @@ def _sampled(
     video: Opened, choice: FrameChoice, threads: int, after: Position | None
 ) -> Iterator[DecodedFrame | None]:
     """The chosen frames of a video without a flaw, decoding as little as possible."""
-    if not can_sample(video):
+    if not can_sample(video) or (start := countable_start(video)) is None:
         raise LostCount
     end, last = math.inf if choice.end is None else choice.end, after.frame if after else -1
-    index, orientation, decoder = -1, None, None
+    index, decoder = -1, None
     time: float | None = None
-    for group, positions in placed_groups(video):
+    for group, positions in placed_groups(video, start):
         wanted, decoder = {}, decoder or GroupDecoder(video, threads)
         for pts, position in positions.items():
             previous, (index, time) = time, position
@@ -157,8 +146,7 @@ def _sampled(
         for frame in decoder.frames(group, wanted):
             if has_raw_values(frame):
                 raise LostCount
-            orientation = orientation or orientation_of(frame)
-            yield DecodedFrame(*wanted[frame.pts or 0], frame, orientation)
+            yield DecodedFrame(*wanted[frame.pts or 0], frame, start.orientation)
         if time is not None and time >= end:
             return
         yield None
@@ -170,11 +158,12 @@ def _numbered(
     video: Opened, seconds: float, threads: int, damage: Damage, value_range: ValueRange | None
 ) -> Generator[DecodedFrame | None, None, None]:
     """Every frame, from some point that is no later than `seconds`."""
-    (origin, own_start), by_dts = _starts(video), _is_timed_by_dts(video)
+    (origin, own_start), by_dts = _starts(video), is_timed_by_dts(video)
     tick, period = float(video.time_base), float(1 / _rate(video))
-    landing = Landing(_packets(video, damage), 0, None)
-    if seconds > 0 and not by_dts:
-        landing = yield from skip_to(video, landing.packets, (origin + seconds + 1e-6) / tick)
+    landing = Landing(_packets(video, damage))
+    if seconds > 0:
+        goal = (origin + seconds + 1e-6) / tick
+        landing = yield from skip_to(video, landing.packets, goal, threads)
     time, orientation, depth_rule = -period, None, None
     for index, frame in enumerate(
         decode(video, landing.packets, threads, damage), landing.frame_index
@@ -183,7 +172,7 @@ def _numbered(
         if orientation is None:
             if landing.pts not in (None, frame.pts):
                 raise LostCount
-            orientation = orientation_of(frame)
+            orientation = landing.orientation or orientation_of(frame)
             origin = (stamp or 0) * tick - (own_start - origin) if by_dts else origin
         if depth_rule is None and has_raw_values(frame):
             depth_rule = _depth_rule(video, value_range)

@@ -12,19 +12,11 @@ from typing import NamedTuple
 import av
 
 from fastdet.media.video.container import Opened
-from fastdet.media.video.decoder import LONGEST_GROUP, configure
+from fastdet.media.video.decoder import LONGEST_GROUP, SKIPPING_CODECS, configure, read_headers
 from fastdet.media.video.packets import Packet
-from fastdet.media.video.skipping import LostCount
+from fastdet.media.video.skipping import CountGuard, LostCount
 
-# In these, a packet is one frame. The value says whether the decoder can be told to skip a packet.
-_CODECS = {
-    "h264": True,
-    "hevc": True,
-    "mpeg2video": True,
-    "vp9": False,
-    "av1": False,
-    "mjpeg": False,
-}
+_CODECS = (*SKIPPING_CODECS, "vp9", "av1", "mjpeg")  # In these, a packet is one frame.
 
 
 class Group(NamedTuple):
@@ -40,9 +32,10 @@ def can_sample(video: Opened) -> bool:
     return video.stream.codec_context.codec.canonical_name in _CODECS
 
 
-def groups_of(packets: Iterable[Packet], first: int) -> Iterator[Group]:
+def groups_of(video: Opened, packets: Iterable[Packet], first: int) -> Iterator[Group]:
     """`first` is the timestamp of the first frame that a whole decoding gives."""
     current, following, end = list[Packet](), list[Packet](), 0
+    guard = CountGuard(video)
 
     def finished() -> Group:
         shown = [x for x in current + following[1:] if not x.is_discard]
@@ -53,6 +46,8 @@ def groups_of(packets: Iterable[Packet], first: int) -> Iterator[Group]:
         return Group(current + following * (len(following) > 1), stamps)
 
     for packet in packets:
+        if guard.doubts(packet):
+            raise LostCount
         pts = _stamp(packet)
         if following and pts < end and not packet.is_keyframe:
             following.append(packet)  # Stored after the next keyframe, but shown before it.
@@ -73,18 +68,15 @@ def groups_of(packets: Iterable[Packet], first: int) -> Iterator[Group]:
 
 
 def _stamp(packet: Packet) -> int:
-    changes_format = packet.has_sidedata("new_extradata")
-    if packet.pts is None or packet.is_corrupt or changes_format:
-        raise LostCount
-    return packet.pts
+    return packet.pts or 0
 
 
 class GroupDecoder:
     def __init__(self, video: Opened, threads: int) -> None:
         configure(video, threads)
-        self._stream, self._codec = video.stream, video.stream.codec_context
+        self._video, self._stream, self._codec = video, video.stream, video.stream.codec_context
         name, header = self._codec.codec.canonical_name, self._codec.extradata or b""
-        self._can_skip = _CODECS[name]
+        self._can_skip = name in SKIPPING_CODECS
         # HEVC's higher temporal layers may refer to frames that its decoder takes for unreferenced.
         one_layer = len(header) > 21 and header[0] == 1 and header[21] >> 3 & 7 == 1
         self._skips_unreferenced = self._can_skip and (name != "hevc" or one_layer)
@@ -96,10 +88,8 @@ class GroupDecoder:
         try:
             if wanted:
                 yield from self._decode(group, wanted)
-            elif self._can_skip and group.packets:
-                # A keyframe may carry headers that later groups rely on.
-                self._codec.skip_frame = "ALL"
-                self._stream.decode(group.packets[0])
+            elif group.packets:
+                read_headers(self._video, group.packets[0])
         except av.FFmpegError:
             raise LostCount from None
 

@@ -12,9 +12,9 @@ from itertools import chain, islice, pairwise, tee
 from pathlib import Path
 
 from fastdet.media.choice import FrameChoice, Position
-from fastdet.media.video.clock import steadied
+from fastdet.media.video.clock import is_timed_by_dts, steadied
 from fastdet.media.video.container import Opened, open_video
-from fastdet.media.video.decoder import LONGEST_GROUP, decode
+from fastdet.media.video.decoder import LONGEST_GROUP, decode, read_headers
 from fastdet.media.video.frames import DecodedFrame
 from fastdet.media.video.packets import Packet, ignore, read_packets
 from fastdet.media.video.reader import VideoInfo, read_video
@@ -73,11 +73,8 @@ class Seeker:
     def _skipping(self, goal: Callable[[], float]) -> Generator[DecodedFrame, None, None]:
         """Frames in order. `goal` gives the time that is wanted next, and earlier ones may lack."""
         with open_video(self._path, self._choice.track) as video:
-            # `read_video` times these by their decoding stamps.
-            by_dts = video.is_a("mpeg") or (
-                video.is_a("avi") and video.stream.codec_context.has_b_frames
-            )
-            kind, tick, period = "dts" if by_dts else "pts", video.time_base, 1 / self.info.rate
+            kind = "dts" if is_timed_by_dts(video) else "pts"
+            tick, period = video.time_base, 1 / self.info.rate
             packets = steadied(video, read_packets(video, ignore), round(period / tick))
             if (first := getattr(self._first.decoded, kind)) is None:
                 kind, tick, packets, first = "dts", period, _counted(packets), self._first_count()
@@ -118,6 +115,8 @@ def _needed(
         stamp = getattr(packet, kind)
         is_early = stamp is not None and stamp <= goal()
         if is_early and packet.is_keyframe:
+            if held and held[0].is_keyframe:
+                read_headers(video, held[0])
             held, has_skipped = [], has_skipped or bool(held)
         held.append(packet)
         if not is_early or len(held) > LONGEST_GROUP or packet.has_sidedata("new_extradata"):

@@ -3,72 +3,120 @@
 Seeking would not tell the number. Counting packets does, at the speed of the disk.
 """
 
+import math
 from collections.abc import Generator, Iterator
 from itertools import chain, islice, takewhile
+from operator import attrgetter
 from typing import NamedTuple
 
+from fastdet.media.video.clock import is_timed_by_dts
 from fastdet.media.video.container import Opened, open_video
-from fastdet.media.video.decoder import LONGEST_GROUP, decode
+from fastdet.media.video.decoder import LONGEST_GROUP, configure, decode, read_headers
+from fastdet.media.video.frames import orientation_of
 from fastdet.media.video.packets import Packet, ignore, read_packets
+from fastdet_kernels.yuv import Orientation
 
 _PROBED_FRAMES = 16
+_ZEROS = bytes(8)  # No codec's packet begins so.
+# The byte of a track's header that says how long the length before each NAL unit is.
+_NAL_LENGTH_FIELDS = {"h264": 4, "hevc": 21}
 
 
 class LostCount(Exception):
     """Counting packets did not lead to the frames that it should have."""
 
 
+class Start(NamedTuple):
+    """What the first frame of a whole decoding says."""
+
+    pts: int
+    orientation: Orientation
+    """It holds for all the frames, since later ones may not repeat it."""
+
+
 class Landing(NamedTuple):
     packets: Iterator[Packet]
-    frame_index: int
+    frame_index: int = 0
     """The number of the first frame that these packets should give."""
-    pts: int | None
+    pts: int | None = None
     """That frame's timestamp, if anything was skipped."""
+    orientation: Orientation | None = None
+    """That of the video's first frame, if it was skipped."""
 
 
-def skip_to(video: Opened, packets: Iterator[Packet], pts: float) -> Generator[None, None, Landing]:
+class CountGuard:
+    """Sees a video's packets in order, and tells where they may stop giving one frame each."""
+
+    def __init__(self, video: Opened) -> None:
+        codec = video.stream.codec_context
+        header, place = codec.extradata or b"", _NAL_LENGTH_FIELDS.get(codec.codec.canonical_name)
+        has_lengths = place and len(header) > place and header[0] == 1
+        self._length_bytes = (header[place or 0] & 3) + 1 if has_lengths else 0
+        self._has_edit_list, self._latest = video.is_a("mov"), -math.inf
+
+    def doubts(self, packet: Packet) -> bool:
+        # Where an edit list's parts meet, packets overlap, and the decoder may drop good ones.
+        steps_back = self._has_edit_list and (packet.dts or 0) < self._latest
+        self._latest = packet.dts or 0
+        is_odd = packet.pts is None or packet.is_corrupt or packet.has_sidedata("new_extradata")
+        return steps_back or is_odd or self._is_overwritten(memoryview(packet))
+
+    def _is_overwritten(self, data: memoryview) -> bool:
+        """Whether a packet begins with zeros, or its NAL units' lengths lead past its end."""
+        start, size = 0, self._length_bytes
+        while size and start + size < len(data):
+            if not (length := int.from_bytes(data[start : start + size])):
+                break  # Padding.
+            start += size + length
+        return start > len(data) or data[: len(_ZEROS)] == _ZEROS
+
+
+def skip_to(
+    video: Opened, packets: Iterator[Packet], pts: float, threads: int
+) -> Generator[None, None, Landing]:
     """Drop the packets before the last keyframe at or before `pts`, or fewer if in doubt."""
-    first = first_pts_if_countable(video)
-    if first is None:
-        return Landing(packets, 0, None)
+    if (start := countable_start(video)) is None:
+        return Landing(packets)
+    first = start.pts
+    configure(video, threads)
     group: list[Packet] = []
-    count, keyframe = 0, first
+    count, keyframe, guard = 0, first, CountGuard(video)
     for packet in packets:
-        unusual = packet.is_corrupt or packet.has_sidedata("new_extradata")
-        backwards = packet.is_keyframe and packet.pts is not None and first <= packet.pts < keyframe
-        if (
-            packet.pts is None
-            or packet.pts > pts
-            or unusual
-            or backwards
-            or len(group) > LONGEST_GROUP
-        ):
+        stamp = packet.pts or 0
+        backwards = packet.is_keyframe and first <= stamp < keyframe
+        if guard.doubts(packet) or stamp > pts or backwards or len(group) > LONGEST_GROUP:
             packets = chain([packet], packets)
             break
-        if packet.is_keyframe and packet.pts > keyframe:
+        if packet.is_keyframe and stamp > keyframe:
             count += sum(not x.is_discard and (x.pts or 0) >= first for x in group)
-            group, keyframe = [], packet.pts
+            for passed in filter(attrgetter("is_keyframe"), group):
+                read_headers(video, passed)
+            group, keyframe = [], stamp
             yield
         group.append(packet)
     if keyframe == first:
-        return Landing(chain(group, packets), 0, None)
+        return Landing(chain(group, packets))
+    video.stream.codec_context.flush_buffers()
     # In an open group these follow the keyframe, but are shown before it and need the last group.
     leading = len(list(takewhile(lambda x: (x.pts or 0) < keyframe, group[1:])))
-    return Landing(chain(group[:1], group[1 + leading :], packets), count + leading, keyframe)
+    rest = chain(group[:1], group[1 + leading :], packets)
+    return Landing(rest, count + leading, keyframe, start.orientation)
 
 
-def first_pts_if_countable(video: Opened) -> int | None:
-    """The first frame's timestamp, if the first frames are the first packets, one for one."""
+def countable_start(video: Opened) -> Start | None:
+    """The video's start, if its first frames are its first packets, one for one."""
     stamps: list[int | None] = []
 
     def noted(packet: Packet) -> Packet:
         stamps.append(packet.pts)
         return packet
 
-    with open_video(video.path, video.track) as probe:
-        packets = map(noted, read_packets(probe, ignore))
-        frames = [x.pts for x in islice(decode(probe, packets, 1, ignore), _PROBED_FRAMES)]
-    if not frames or (first := frames[0]) is None:
+    if is_timed_by_dts(video):
         return None
-    expected = sorted(pts for pts in stamps if pts is not None and pts >= first)
-    return first if frames == expected[: len(frames)] else None
+    with open_video(video.path, video.track) as probe:
+        frames = decode(probe, map(noted, read_packets(probe, ignore)), 1, ignore)
+        if (first := next(frames, None)) is None or first.pts is None:
+            return None
+        shown = [first.pts, *(x.pts for x in islice(frames, _PROBED_FRAMES - 1))]
+    expected = sorted(pts for pts in stamps if pts is not None and pts >= first.pts)
+    return Start(first.pts, orientation_of(first)) if shown == expected[: len(shown)] else None
