@@ -9,7 +9,8 @@ drawn and exported. So a part that fails only leaves more to do in that last ste
 import math
 import os
 from bisect import bisect_left
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
@@ -24,7 +25,7 @@ from fastdet.jobs.journal import Journal
 from fastdet.jobs.ledger import SourceEntry
 from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, locked
 from fastdet.jobs.paths import output_path
-from fastdet.jobs.records import Record
+from fastdet.jobs.records import Outline, Record
 from fastdet.jobs.sources import Source
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.streams.pipeline import default_workers
@@ -36,10 +37,18 @@ _identity = itemgetter("frame", "time", "width", "height")
 
 
 @dataclass(frozen=True, kw_only=True)
+class CutVideo(Source):
+    """A video that is to run after its parts."""
+
+    earlier_records: tuple[int, ...]
+    """How many records each part had before this job."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class Part(Source):
     """The frames of the `whole` video that follow `after`, up to the first one past `until`."""
 
-    whole: Source
+    whole: CutVideo
     after: Position | None
     until: Position | None
     siblings: int
@@ -83,17 +92,36 @@ def cut_videos(sources: Iterable[Source]) -> list[Source]:
     return list(dict.fromkeys(x.whole for x in sources if isinstance(x, Part)))
 
 
-def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> None:
-    """Move the parts' records to the video's journal, as far as each continues the one before."""
+def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Counter[Outline]:
+    """Move the parts' records to the video's journal, as far as each continues the one before.
+
+    Returns the records that this job's parts counted, and that are now thrown away.
+    """
     first, *others = _journal_paths(folder, video, entry)
+    parts = list(map(Journal, others))
     with closing(Journal(first)) as journal:
-        for part in map(Journal, others):
+        for part in parts:
             stop_if_interrupted()
             if journal.count and part.count and not journal.finished:
                 _continue_with(journal, part)
+    discarded = Counter[Outline]()
+    if isinstance(video, CutVideo) and not journal.finished:
+        discarded.update(map(Outline.of, _unjoined_records(video, entry, journal, parts)))
     entry.cuts = []
     folder.save_entry(video, entry)
     _remove_parts(folder, video)
+    return discarded
+
+
+def _unjoined_records(
+    video: CutVideo, entry: SourceEntry, journal: Journal, parts: Sequence[Journal]
+) -> Iterator[Record]:
+    """What this job's parts recorded after the `journal`'s end, without the frames they share."""
+    kept = journal.record(journal.count)["frame"] if journal.count else -1
+    ends = [*(frame for frame, _ in entry.cuts[1:]), math.inf]
+    for part, earlier, end in zip(parts, video.earlier_records[1:], ends, strict=False):
+        if part.count and end > kept:
+            yield from (x for x in part.records(earlier) if kept < x["frame"] <= end)
 
 
 def _continue_with(journal: Journal, part: Journal) -> None:
@@ -123,9 +151,11 @@ def _parts(folder: OutputFolder, choice: FrameChoice, video: Source, count: int)
     with naming(folder.parts_folder(video)):  # It tells a later run to look for the cuts.
         folder.parts_folder(video).mkdir(exist_ok=True)
     ends = [None, *(Position(*cut) for cut in entry.cuts), None]
+    earlier = (*(x.count for x in journals), *[0] * (len(ends) - 1 - len(journals)))
+    whole = CutVideo(video.path, video.name, video.path_below, earlier_records=earlier)
     return [
         Part(
-            video.path, video.name, video.path_below, whole=video,
+            video.path, video.name, video.path_below, whole=whole,
             after=ends[number], until=ends[number + 1], siblings=len(ends) - 1,
             records=records, stored_label=last["source"] if last else video.label,
         )

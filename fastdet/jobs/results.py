@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ import numpy as np
 
 from fastdet.jobs import paths
 from fastdet.jobs.drawn import DrawnVideo, pieces_of, save_drawn_image
-from fastdet.jobs.records import Record
+from fastdet.jobs.records import Outline, Record
 from fastdet.jobs.sources import Source, check_not_input
 from fastdet.media.choice import FrameChoice, Position
 
@@ -26,7 +27,8 @@ class Results:
         needs_frames: False if there is no need to decode the source, since its records exist.
         after: The frame to go on after.
         until: Reading ends with the first frame whose number is above this.
-        was_cut: The video's parts have run, so their frames have been counted.
+        counted_until: The last frame that the video's parts recorded and counted, or -1.
+        discarded: The records that its parts counted too, and that are to be made again.
         stored: An earlier run's records of the first frames to come, which need no detection.
         draws: `write` wants the annotated picture.
     """
@@ -37,7 +39,7 @@ class Results:
         self.source, self.label = source, source.label
         self.needs_frames, self.draws = True, False
         self.after: Position | None = None
-        self.until, self.was_cut = math.inf, False
+        self.until, self.counted_until, self.discarded = math.inf, -1, Counter[Outline]()
         self.stored: Iterator[Record] = iter(())
         self.damage: str | None = None
 

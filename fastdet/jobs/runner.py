@@ -153,8 +153,9 @@ class Runner:
             return False
         if file.pending:
             file.pending, tally.frames_pending = file.pending - 1, tally.frames_pending - 1
-        is_counted = frame.extra and (not frame.bgr or file.results.was_cut)
-        if is_counted or frame.index > file.results.until:  # The next part counts that frame.
+        # The frame after a part's end is for the next part to count.
+        is_own = file.results.counted_until < frame.index <= file.results.until
+        if not is_own or (frame.extra and not frame.bgr):
             return False
         tally.count(Outline.of(record), self._predictor)
         if frame.time is None:
@@ -166,7 +167,9 @@ class Runner:
     def _end(self, event: End) -> None:
         file, results, tally = event.source, event.source.results, self.tally
         error, is_part = file.write_error or event.error, isinstance(results.source, Part)
-        is_new = file.has_new_results or results.was_cut
+        is_new = file.has_new_results or results.counted_until >= 0
+        for record, times in results.discarded.items():
+            tally.count(record, self._predictor, -times)
         try:
             results.flush()
             if not error:

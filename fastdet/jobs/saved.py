@@ -171,9 +171,10 @@ class _SavedVideo(_Saved):
 
     def _claim(self) -> SourceEntry:
         entry = super()._claim()
-        self.was_cut = bool(entry.cuts)
-        if self.was_cut or os.path.exists(self._folder.parts_folder(self.source)):  # noqa: PTH110
-            join_parts(self._folder, self.source, entry)
+        if entry.cuts or os.path.exists(self._folder.parts_folder(self.source)):  # noqa: PTH110
+            self.discarded = join_parts(self._folder, self.source, entry)
+            if (joined := Journal(self._records)).count:
+                self.counted_until = joined.record(joined.count)["frame"]
         return entry
 
     def _remove_useless_pieces(self) -> None:

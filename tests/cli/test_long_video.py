@@ -11,6 +11,7 @@ import pytest
 
 from fastdet.jobs import drawn, parts, runner
 from fastdet.jobs.journal import Journal
+from fastdet.jobs.saved import _SavedPart
 from tests.cli.commands import (
     contents,
     counting_frames,
@@ -187,14 +188,14 @@ def test_the_parts_of_a_changed_video_are_refused_or_replaced():
 
 def test_parts_that_counted_the_frames_differently_are_not_joined(joins, monkeypatch):
     camera()
-    run("cam.mp4 --out whole")
+    alone = run("cam.mp4 --out whole")
     append = Journal.append
 
     def miscounting(journal, record):
         append(journal, record | {"frame": record["frame"] + (journal.path.name[0] == "1")})
 
     monkeypatch.setattr(Journal, "append", miscounting)
-    run("cam.mp4 --out out --workers 4")
+    assert counts(run("cam.mp4 --out out --workers 4")) == counts(alone)
     assert len(joins) == 1
     assert contents("out") == contents("whole")
 
@@ -217,6 +218,23 @@ def test_a_damaged_video_gives_the_records_and_one_error_of_one_worker(name, spo
     spoil(write_clip(name, texture(120)))
     run(f"{name} --out whole --workers 1", status=1)
     assert run(f"{name} --out out --workers 4", status=1).stderr.count("damaged") == 1
+    assert contents("out") == contents("whole")
+
+
+@pytest.mark.parametrize("options", ["", "--skip-still"])
+@pytest.mark.parametrize("frame", [20, 75, 190])
+def test_frames_that_are_redone_after_a_parts_fault_are_counted_once(monkeypatch, options, frame):
+    camera()
+    alone, write = run(f"cam.mp4 {options} --out whole"), _SavedPart.write
+
+    def failing(part, record, drawn):
+        if record["frame"] == frame:
+            part.note_damage("a frame has errors")
+        write(part, record, drawn)
+
+    monkeypatch.setattr(_SavedPart, "write", failing)
+    shared = run(f"cam.mp4 {options} --out out --workers 4")
+    assert counts(shared) == counts(alone)
     assert contents("out") == contents("whole")
 
 
