@@ -53,6 +53,16 @@ class Picture(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.full_size or (self.pixels.shape[0], self.pixels.shape[1])
 
+    def bgr(self) -> np.ndarray:
+        """The pixels as BGR bytes on the host, without a copy if that is what they are."""
+        pixels, color, _ = self
+        pixels = pixels.numpy(force=True) if isinstance(pixels, Tensor) else pixels
+        if pixels.dtype != np.uint8:
+            pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+        if pixels.shape[2] == 1:
+            return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
+        return pixels if color == "bgr" else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+
 
 def read_pages(path: StrPath, value_range: ValueRange | None = None) -> Iterator[np.ndarray]:
     """Each page of an image file, or frame of an animation, lazily, as upright 8-bit BGR.
@@ -60,45 +70,62 @@ def read_pages(path: StrPath, value_range: ValueRange | None = None) -> Iterator
     Args:
         value_range: The values of black and white, for pages of more than 8 bits.
     """
-    value_range = checked_range(value_range)
-    yield from _decode_pages(_contents(path), path, value_range)
-
-
-def _contents(path: StrPath) -> bytes:
-    with naming(path), open(path, "rb", buffering=0) as file:  # noqa: PTH123
-        if os.fstat(file.fileno()).st_size > _MAX_FILE_BYTES:
-            raise FastdetError(f"{path}: expected an image file of under 2 GiB")
-        return file.readall()
-
-
-def read_reduced(file: StrPath | Encoded, least_side: int | None) -> Picture | None:
-    """A large JPEG file at a half, a quarter or an eighth of its size, but `least_side` or more.
-
-    Any other file gives None, and is to be read in full.
-    """
-    if not least_side:
-        return None
-    from fastdet.media.stills.jpeg import reduced
-
-    found = reduced(bytes(file) if isinstance(file, Encoded) else _contents(file), least_side)
-    return found and Picture(found[0], "bgr", found[1])
+    yield from (np.asarray(page.pixels) for page in read_pictures(path, value_range))
 
 
 def read_image(file: StrPath | Encoded, value_range: ValueRange | None = None) -> np.ndarray:
     """The only page of an image file or of its contents, as `read_pages` gives it."""
-    if not isinstance(file, Encoded):
-        path, pages = file, read_pages(file, value_range)
-    elif memoryview(file).nbytes > _MAX_FILE_BYTES:
-        raise FastdetError("image: expected an image file of under 2 GiB")
-    else:
-        path, pages = "image", _decode_pages(bytes(file), "image", checked_range(value_range))
-    pixels = next(pages)
+    return np.asarray(read_picture(file, value_range).pixels)
+
+
+def read_pictures(
+    file: StrPath | Encoded, value_range: ValueRange | None = None, least_side: int | None = None
+) -> Iterator[Picture]:
+    """Each page of an image file or of its contents, in BGR.
+
+    Args:
+        least_side: Decode a large JPEG file at a half, a quarter or an eighth of its size, as long
+            as both sides keep this length.
+    """
+    value_range, data = checked_range(value_range), _contents(file)
+    if least_side:
+        from fastdet.media.stills.jpeg import reduced
+
+        if found := reduced(data, least_side):
+            yield Picture(found[0], "bgr", full_size=found[1])
+            return
+    yield from (Picture(x, "bgr") for x in _decode_pages(data, _name_of(file), value_range))
+
+
+def read_picture(
+    file: StrPath | Encoded, value_range: ValueRange | None = None, least_side: int | None = None
+) -> Picture:
+    """The only one of `read_pictures`."""
+    pages = read_pictures(file, value_range, least_side)
+    picture = next(pages)
     if next(pages, None) is not None:
         raise FastdetError(
-            f"{path}: expected one picture, and this file has several pages or frames. "
+            f"{_name_of(file)}: expected one picture, and this file has several pages or frames. "
             "`fastdet detect` takes each, and `fastdet.media.images.read_pages` gives them"
         )
-    return pixels
+    return picture
+
+
+def _name_of(file: StrPath | Encoded) -> StrPath:
+    return "image" if isinstance(file, Encoded) else file
+
+
+def _contents(file: StrPath | Encoded) -> bytes:
+    def check(size: int) -> None:
+        if size > _MAX_FILE_BYTES:
+            raise FastdetError(f"{_name_of(file)}: expected an image file of under 2 GiB")
+
+    if isinstance(file, Encoded):
+        check(memoryview(file).nbytes)
+        return bytes(file)
+    with naming(file), open(file, "rb", buffering=0) as opened:  # noqa: PTH123
+        check(os.fstat(opened.fileno()).st_size)
+        return opened.readall()
 
 
 @cache
@@ -143,10 +170,10 @@ def as_picture(
     """The upright pixels of any kind of image.
 
     `color` is the channel order of a NumPy array. Files are read as BGR; PIL images and tensors
-    are RGB. `least_side` is that of `read_reduced`.
+    are RGB. `least_side` is that of `read_pictures`.
     """
     if isinstance(image, str | PathLike | Encoded):
-        return read_reduced(image, least_side) or Picture(read_image(image, value_range), "bgr")
+        return read_picture(image, value_range, least_side)
     if isinstance(image, np.ndarray):
         return Picture(_from_array(image, value_range), color)
     if isinstance(image, PIL.Image.Image):

@@ -11,7 +11,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
-import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -181,13 +180,7 @@ class _OwnImage:
         return self.picture
 
     def bgr(self) -> np.ndarray:
-        pixels, color, _ = self.picture
-        pixels = pixels.numpy(force=True) if isinstance(pixels, Tensor) else pixels
-        if pixels.dtype != np.uint8:
-            pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
-        if pixels.shape[2] == 1:
-            return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
-        return pixels if color == "bgr" else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+        return self.picture.bgr()
 
 
 def image_feed(images: Iterable[Image], color: Color, choice: FrameChoice) -> Feed:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastdet.media.choice import FrameChoice, Position, ValueRange
-from fastdet.media.images import as_picture, read_image, read_pages, read_reduced
+from fastdet.media.images import read_image, read_picture, read_pictures
 from fastdet.streams.events import Begin, Frame, FrameSource
 from fastdet.threads.crew import Producer
 
@@ -29,16 +29,14 @@ class ImageFile(FrameSource):
         self.name = self.path
 
     def read(self) -> Producer[Begin | Frame]:
-        arguments = self.path, self.value_range
-        if picture := read_reduced(self.path, self.least_jpeg_side):
-            in_full = partial(read_image, *arguments) if self.keeps_pixels else None
-            yield Frame(self, 0, None, picture, in_full)
-            return
-        pages = read_pages(*arguments) if self.pages else [read_image(*arguments)]
-        for index, pixels in enumerate(pages):
-            frame = Frame(self, index, None, as_picture(pixels, "bgr"))
-            if self.keeps_pixels:
-                frame.bgr, frame.held_bytes = pixels.view, pixels.nbytes
+        arguments = self.path, self.value_range, self.least_jpeg_side
+        pages = read_pictures(*arguments) if self.pages else [read_picture(*arguments)]
+        for index, picture in enumerate(pages):
+            frame = Frame(self, index, None, picture)
+            if self.keeps_pixels and picture.full_size:
+                frame.bgr = partial(read_image, self.path, self.value_range)
+            elif self.keeps_pixels:
+                frame.bgr, frame.held_bytes = picture.bgr, picture.pixels.nbytes
             yield frame
 
 

@@ -8,7 +8,7 @@ import pytest
 from pyarrow import parquet
 
 from fastdet import FastdetError
-from fastdet.media.images import read_pages
+from fastdet.media.images import read_pictures
 from tests.cli.commands import (
     contents,
     counting_frames,
@@ -74,12 +74,12 @@ def test_the_files_of_pages_belong_to_their_source():
 
 def test_the_pages_before_a_bad_one_are_kept_and_the_rest_is_tried_again(monkeypatch):
     def two_pages(*arguments):
-        yield from list(read_pages(*arguments))[:2]
+        yield from list(read_pictures(*arguments))[:2]
         raise FastdetError("a.tif: damaged")
 
     save_pages("a.tif", 3)
     with monkeypatch.context() as patch:
-        patch.setattr("fastdet.streams.files.read_pages", two_pages)
+        patch.setattr("fastdet.streams.files.read_pictures", two_pages)
         for _ in range(2):
             assert "a.tif: damaged" in run("a.tif --out out --format yolo", status=1).stderr
             assert len(saved("out/a.tif.jsonl")) == 2
