@@ -11,7 +11,9 @@ import cv2
 import numpy as np
 
 from fastdet.inference.preprocess import Source
+from fastdet.media.images import Picture
 from fastdet.media.planes import YuvPlanes
+from fastdet_kernels.cpu.cells import Change, cell_means, compare_cells
 
 WINDOW_SECONDS = 2
 """The first frame in each window of video time is detected, whatever came before it."""
@@ -20,7 +22,7 @@ _LONGEST_SIDE_OF_SMALL_VIDEO = 1024  # Its cells have 4x4 pixels. Those of large
 # The limits are in levels of 255, and rise with the noise. One cell's limit finds small objects.
 _CELL_LIMIT, _CELL_LIMIT_PER_NOISE, _HIGHEST_CELL_LIMIT = 8, 4, 24
 # The limit on the mean of 4x4 cells finds faint objects and changes of light.
-_PATCH, _PATCH_LIMIT, _PATCH_LIMIT_PER_NOISE = (4, 4), 3, 0.8
+_PATCH_LIMIT, _PATCH_LIMIT_PER_NOISE = 3, 0.8
 _BAND_CELLS = 6
 
 
@@ -48,12 +50,12 @@ class StillFrames:
             return False
         # In busy video, a look at where the last change was spares shrinking the whole frames.
         if rows := self._busy_rows:
-            if cv2.norm(before.band(rows), now.band(rows), cv2.NORM_INF) > _HIGHEST_CELL_LIMIT:
+            if compare_cells(before.band(rows), now.band(rows)).in_a_cell > _HIGHEST_CELL_LIMIT:
                 return False
             self._busy_rows = None
         for old, new in zip(before.planes, now.planes, strict=True):
-            if (row := _changed_row(old, new)) is not None:
-                top = max(0, row - _BAND_CELLS // 2)
+            if _is_more_than_noise(change := compare_cells(old, new)):
+                top = max(0, change.row - _BAND_CELLS // 2)
                 self._busy_rows = slice(top, top + _BAND_CELLS)
                 return False
         return True
@@ -63,50 +65,38 @@ class _Cells:
     """A picture's cells, which are computed only when asked for."""
 
     def __init__(self, picture: Source) -> None:
-        self._picture = picture
-        is_yuv = isinstance(picture, YuvPlanes)
-        self._size = picture.layout[:2] if isinstance(picture, YuvPlanes) else picture.size
+        self._picture, self._size = picture, picture.size
+        if isinstance(picture, YuvPlanes):
+            self._size = picture.layout[:2]  # As stored, since a turn changes nothing here.
         self._side = 4 if max(self._size) <= _LONGEST_SIDE_OF_SMALL_VIDEO else 8
-        self.form, self.fits_a_cell = (is_yuv, self._size), min(self._size) >= self._side
+        self.form, self.fits_a_cell = (type(picture), self._size), min(self._size) >= self._side
 
     @cached_property
     def planes(self) -> list[np.ndarray]:
         """Brightness and two planes of colour, with the same cells in each."""
-        picture, side = self._picture, self._side
-        if not isinstance(picture, YuvPlanes):
-            return list(cv2.split(_shrunk(self._first_plane(), side)))
-        height, width = self._size
-        chroma = (x.reshape(height // 2, -1)[:, : width // 2] for x in picture.buffers[1:])
-        return [_shrunk(self._first_plane(), side), *(_shrunk(x, side // 2) for x in chroma)]
+        (height, width), side = self._size, self._side
+        if not isinstance(self._picture, YuvPlanes):
+            return self._of_rows(0, height)
+        chroma = (x.reshape(height // 2, -1) for x in self._picture.buffers[1:])
+        colour = (cell_means(x, height // 2, width // 2, side // 2) for x in chroma)
+        return [*self._of_rows(0, height), *colour]
 
     def band(self, rows: slice) -> np.ndarray:
-        """Some rows of the cells of `planes`, without the colour if that is stored apart."""
-        top = min(rows.start, self._size[0] // self._side - 1)
-        return _shrunk(self._first_plane()[top * self._side : rows.stop * self._side], self._side)
+        """Some rows of the cells of brightness."""
+        top = min(rows.start * self._side, self._size[0] - self._side)
+        return self._of_rows(top, min(rows.stop * self._side, self._size[0]))[0]
 
-    def _first_plane(self) -> np.ndarray:
-        if isinstance(self._picture, YuvPlanes):
-            return self._picture.buffers[0].reshape(self._size[0], -1)[:, : self._size[1]]
-        return np.asarray(self._picture.pixels)
-
-
-def _shrunk(plane: np.ndarray, side: int) -> np.ndarray:
-    """The mean of each whole cell. OpenCV halves a picture far faster than it divides one by 8."""
-    plane = plane[: plane.shape[0] // side * side, : plane.shape[1] // side * side]
-    for _ in range(side.bit_length() - 1):
-        plane = cv2.resize(plane, None, fx=0.5, fy=0.5, interpolation=cv2.INTER_AREA)
-    return cv2.cvtColor(plane, cv2.COLOR_BGR2YCrCb) if plane.shape[2:] == (3,) else plane
+    def _of_rows(self, top: int, bottom: int) -> list[np.ndarray]:
+        """The cells of brightness between these rows, and those of colour unless it lies apart."""
+        picture, shape = self._picture, (bottom - top, self._size[1], self._side)
+        if isinstance(picture, YuvPlanes):
+            return [cell_means(picture.buffers[0].reshape(self._size[0], -1)[top:bottom], *shape)]
+        channels = cv2.split(Picture(picture.pixels[top:bottom], picture.color).bgr())
+        cells = cv2.merge([cell_means(channel, *shape) for channel in channels])
+        return list(cv2.split(cv2.cvtColor(cells, cv2.COLOR_BGR2YCrCb)))
 
 
-def _changed_row(old: np.ndarray, new: np.ndarray) -> int | None:
-    """The row of the cell that changed most, unless noise explains all of the change."""
-    change = cv2.subtract(new, old, dtype=cv2.CV_32F)
-    noise = cv2.meanStdDev(change)[1].item()
-    cell_limit = min(_CELL_LIMIT + _CELL_LIMIT_PER_NOISE * noise, _HIGHEST_CELL_LIMIT)
-    patch_limit = _PATCH_LIMIT + _PATCH_LIMIT_PER_NOISE * noise
-    if (
-        cv2.norm(change, cv2.NORM_INF) > cell_limit
-        or cv2.norm(cv2.blur(change, _PATCH), cv2.NORM_INF) > patch_limit
-    ):
-        return int(np.abs(change).argmax() // change.shape[1])
-    return None
+def _is_more_than_noise(change: Change) -> bool:
+    cell_limit = min(_CELL_LIMIT + _CELL_LIMIT_PER_NOISE * change.deviation, _HIGHEST_CELL_LIMIT)
+    patch_limit = _PATCH_LIMIT + _PATCH_LIMIT_PER_NOISE * change.deviation
+    return change.in_a_cell > cell_limit or change.in_a_patch > patch_limit

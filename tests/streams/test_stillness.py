@@ -3,9 +3,10 @@
 import cv2
 import numpy as np
 import pytest
+import torch
 
 import fastdet
-from fastdet.media.images import Picture
+from fastdet.media.images import Picture, as_picture
 from fastdet.streams import stillness
 from fastdet.streams.stillness import StillFrames
 from tests.cli.commands import counting_frames
@@ -53,6 +54,25 @@ def test_no_frame_of_a_small_objects_visits_is_missed(size, side, layout):
     assert len(found - needed) <= 2  # The encoder leaves a trace of the object for a while.
 
 
+@pytest.mark.parametrize("edge", [np.s_[-3:, 40:80], np.s_[40:80, -3:]], ids=["bottom", "right"])
+@pytest.mark.parametrize("layout", ["yuv420p", "yuv444p"])
+def test_an_object_beyond_the_last_whole_cell_is_seen(edge, layout):
+    def visit(picture, index):
+        picture[edge] += 80 * (index >= 9)
+
+    assert detected(visit, size=(126, 1030), layout=layout) == FORCED | {9}
+
+
+@pytest.mark.parametrize("kind", ["floats", "bytes", "grey"])
+def test_changes_are_seen_in_any_kind_of_image(device, kind):
+    images = [
+        torch.from_numpy(squares(red=[(16 * (x // 3), 0)])).permute(2, 0, 1) for x in range(9)
+    ]
+    images = [{"floats": x / 255, "bytes": x, "grey": x[2:]}[kind].to(device) for x in images]
+    judge = StillFrames()
+    assert [judge.is_still(as_picture(x, "rgb"), 0) for x in images] == [False, True, True] * 3
+
+
 def test_an_object_that_differs_only_in_colour_is_seen():
     def visit(picture, index):
         picture[50:62, 50:62] += np.float32([0, -30, 59]) * (index >= 9)
@@ -96,7 +116,7 @@ def test_verdicts_are_the_same_from_any_detected_frame_and_without_the_shortcut(
     whole = verdicts(0)
     assert 10 < sum(whole) < 70
     assert all(verdicts(start) == whole[start:] for start in range(80) if not whole[start])
-    monkeypatch.setattr(stillness._Cells, "band", lambda *_: np.zeros(1))
+    monkeypatch.setattr(stillness._Cells, "band", lambda *_: np.zeros((1, 1), np.uint8))
     assert verdicts(0) == whole
 
 
