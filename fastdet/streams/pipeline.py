@@ -23,6 +23,8 @@ from fastdet_kernels.errors import FastdetError
 _SECONDS_FOR_A_BATCH = 2.0
 # Long enough for the cameras of the last batch to offer their newest frames for the next one.
 _LIVE_PATIENCE = 0.003
+# Still frames without pixels cost little to queue, so decoders go on while the model is busy.
+_STILL_FRAMES_AHEAD = 512
 
 
 def default_workers() -> int:
@@ -31,7 +33,7 @@ def default_workers() -> int:
 
 def decoder_threads(videos_at_once: int) -> int:
     # More than a fair share, since the last long video of a job has the machine to itself.
-    return max(2, 2 * usable_cores() // max(1, videos_at_once))
+    return max(2, 2 * usable_cores() // max(2, videos_at_once))
 
 
 @dataclass
@@ -70,14 +72,17 @@ def run_pipeline(
     bounds_bytes |= bool(predictor.options.tile)
     size, most_bytes = predictor.batch_size, batching.BATCH_BYTES if bounds_bytes else math.inf
 
-    def weigh(event: Event) -> int:
-        held = event.held_bytes if isinstance(event, Frame) else 0
-        return max(1, held * size // batching.BATCH_BYTES)
+    def weigh(event: Event) -> float:
+        if not isinstance(event, Frame):
+            return 1
+        if event.still and not event.held_bytes:
+            return size / _STILL_FRAMES_AHEAD
+        return max(1, event.held_bytes * size // most_bytes)
 
     with Crew(_LIVE_PATIENCE) if live else Crew() as crew:
         merge = crew.in_order if in_order else crew.interleaved
         producers = (_staged(predictor, source) for source in sources)
-        arrivals = merge(producers, workers, size, weigh if bounds_bytes else None)
+        arrivals = merge(producers, workers, size, weigh)
         uploads = _uploaded(predictor, gather(arrivals, size, most_bytes, 0 if live else deadline))
         batches = filter(None, uploads) if live else chain.from_iterable(crew.ahead(uploads))
         detected = _detected(predictor, batches, times or Times())

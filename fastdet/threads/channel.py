@@ -12,11 +12,11 @@ class Channel(Generic[_Item]):
     def __init__(self, room: int, producers: int = 1) -> None:
         self._room, self._producers = room, producers
         self._items: list[_Item] = []
-        self._weight = 0
+        self._weight = 0.0
         self._lock = threading.Lock()
         self._emptied, self._filled = (threading.Condition(self._lock) for _ in range(2))
 
-    def put(self, item: _Item, weight: int, patience: float) -> bool:
+    def put(self, item: _Item, weight: float, patience: float) -> bool:
         """Whether there was room for `item` within `patience` seconds."""
         with self._lock:
             if self._weight >= self._room and not self._emptied.wait_for(self._has_room, patience):

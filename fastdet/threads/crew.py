@@ -12,8 +12,8 @@ from fastdet.threads.channel import Channel
 _Item = TypeVar("_Item")
 Producer = Generator[_Item | None, None, None]
 """A None is not passed on. It only gives the thread a chance to stop."""
-Weigh = Callable[[Any], int]
-"""How much of a channel's room an item takes: at least 1, and more if it is large."""
+Weigh = Callable[[Any], float]
+"""How much of a channel's room an item takes: usually 1, and more if it is large."""
 
 _PATIENCE = 0.02
 
