@@ -82,7 +82,7 @@ def test_reduced_jpeg(race, detector, model_folder, contender):
     data, reduces = made_once(model_folder, "enlarged.json", write_enlarged), contender == "fastdet"
     result = fastdet.evaluate(detector, data, images=data.parent, reduce_jpeg=reduces)
     for name, key in ("AP", "ap"), ("AP50", "ap50"):
-        case = f"{name} of the COCO photos, enlarged five times"
+        case = f"{name} of the COCO photos, enlarged eight times"
         race.measured("reduced JPEG, in points", case, contender, 100 * result.metrics[key])
     call = partial(detector, sorted(data.parent.glob("*.jpg"))[:16], reduce_jpeg=reduces)
-    race("reduced JPEG", "16 files of about 7 MP", contender, call, rounds=5)
+    race("reduced JPEG", "16 files of about 18 MP", contender, call, rounds=5)

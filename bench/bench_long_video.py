@@ -8,6 +8,7 @@ import pytest
 
 import fastdet
 from bench.inputs import DEVICE, TRAINED
+from bench.models import model_file
 from bench.scratch import made_once
 from bench.videos import command, decode_only, encode, street_frames
 from fastdet.jobs.records import read_records
@@ -65,19 +66,24 @@ def noisy_camera(size):
         yield av.VideoFrame.from_ndarray(noisy.clip(0, 255).astype(np.uint8), "bgr24")
 
 
-def job(race, table, case, contender, path, out, *options):
+def job(race, table, case, contender, path, out, *options, model=TRAINED, rounds=3):
     """Times `fastdet detect` on one video. Returns the records."""
-    race(table, case, contender, partial(command, [path], out, *options), rounds=3)
+    call = partial(command, [path], out, *options, model=model)
+    race(table, case, contender, call, rounds=rounds)
     return list(read_records(out / f"{path.name}.jsonl"))
 
 
-@pytest.mark.parametrize("contender", SKIPPING)
-@pytest.mark.parametrize("size", [(640, 360), FULL_HD], ids=str)
-def test_still_camera(race, model_folder, tmp_path, size, contender):
-    write = partial(write_repeated, frames=noisy_camera(size), times=GROUPS // 16, size=size)
-    path, case = made_once(model_folder, f"still-{size[1]}.mp4", write), f"{size[1]}p, noisy"
-    table = "camera that is still nine tenths of the time"
-    records = job(race, table, case, contender, path, tmp_path, *SKIPPING[contender])
+@pytest.mark.parametrize("contender", [*SKIPPING, "decoding alone"])
+@pytest.mark.parametrize("size", [(640, 360), (1280, 720), FULL_HD], ids=str)
+@pytest.mark.parametrize("name", [TRAINED.stem, "yolov4-tiny"])
+def test_still_camera(race, model_folder, tmp_path, name, size, contender):
+    write = partial(write_repeated, frames=noisy_camera(size), times=GROUPS // 5, size=size)
+    path = made_once(model_folder, f"still-{size[1]}.mp4", write)
+    row = "camera that is still nine tenths of the time", f"{name}, {size[1]}p, noisy", contender
+    if contender not in SKIPPING:
+        return race(*row, partial(decode_only, [path]), rounds=3)
+    model, options = model_file(name, model_folder), SKIPPING[contender]
+    records = job(race, *row, path, tmp_path, *options, model=model, rounds=3 if options else 2)
     assert not any("still" in x for x in records if x["frame"] % CAMERA_FRAMES in VISIT)
 
 

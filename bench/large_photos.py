@@ -16,7 +16,7 @@ def _coco():
     return folder, json.loads((folder.parent / "annotations/instances_val2017.json").read_text())
 
 
-def write_enlarged(path, times=5):
+def write_enlarged(path, times=8):
     """The photos at `times` their size, with a sensor's noise, beside their annotations."""
     (folder, source), rng = _coco(), np.random.default_rng(0)
     grain = rng.normal(0, 4, (640 * times, 640 * times, 1)).round().astype(np.int16)

@@ -41,7 +41,8 @@ _LISTED = [
         "kernels", _files("yolo_detect ssd_detect nms yolo_decode ssd_decode padded_nms preprocess")
     ),
     Stage("detectors", _files("detector"), compile_seconds=330, row_seconds=150, isolated=True),
-    Stage("video", _files("video long_video onnx live")),
+    Stage("video", _files("video onnx live")),
+    Stage("archives", _files("long_video large_photos"), seconds=540),
     Stage("sanitizer", _files("sanitizer"), row_seconds=200, parallel=True, checks_gpu=True),
     Stage("networks", _files("network"), isolated=True),
     Stage("drop-ins", _files("drop_ins"), isolated=True),

@@ -45,10 +45,10 @@ def decode_only(paths):
         list(pool.map(decode, paths))
 
 
-def command(paths, out, *options):
+def command(paths, out, *options, model=TRAINED):
     """`fastdet detect` in this process, from the start. Returns what it printed."""
     shutil.rmtree(out, ignore_errors=True)
-    words = ["detect", *paths, "--model", TRAINED, "--out", out, *options]
+    words = ["detect", *paths, "--model", model, "--out", out, *options]
     result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.output
