@@ -77,7 +77,9 @@ def run_detection(request: Request, reporter: Reporter) -> tuple[int, float]:
     check_installed(request.format)
     with ExitStack() as stack:
         # Where others do the work, this process only checks the model.
-        detector = load(**request.model, device="cpu" if request.is_shared else request.devices[0])
+        checking: dict[str, Any] = {"device": "cpu", "backend": "auto"}
+        place = checking if request.is_shared else {"device": request.devices[0]}
+        detector = load(**request.model | place)
         options = request.options_for(detector)
         if request.ray:
             stack.enter_context(cluster.connected(request.ray))

@@ -234,6 +234,17 @@ def test_tiles_and_reduced_decoding_belong_to_a_folders_settings():
     assert hint in run("large.jpg --tile 9999").stderr
 
 
+def test_the_process_that_only_deals_out_a_job_needs_no_gpu_for_triton(monkeypatch):
+    backends = []
+    monkeypatch.setattr("fastdet.loading.kernels_for", lambda backend, _: backends.append(backend))
+    monkeypatch.setattr(
+        "fastdet.cli.run.run_on_devices",
+        lambda job, *_: backends.append(dict(job.model)["backend"]),
+    )
+    run("photos --out out --device cpu,cpu --backend triton")
+    assert backends == ["auto", "triton"]
+
+
 def test_a_picture_with_too_many_tiles_fails_alone():
     cv2.imwrite("photos/0.png", squares(2400, 2400))
     result = run("photos --tile 32 --out out --draw", status=1)
