@@ -64,17 +64,17 @@ class Predictor:
         """All three steps, for any number of images."""
 
         def batch_of(part: slice) -> Batch:
-            # Another thread would not be on the CUDA stream that made a tensor.
-            threads = (
-                1
-                if self.engine.on_cpu or any(isinstance(x, Tensor) for x in images[part])
-                else None
-            )
-            return self.batch(
-                lanes.in_lanes(lambda x: [self.stage(read(x))], images[part], threads)
-            )
+            # On a CPU, the parts already have a lane each.
+            return self.batch(self._staged(images[part], read, in_lanes=not self.engine.on_cpu))
 
         return self._in_parts(batch_of, len(images), partial(self._retrying, "on repeat", False))
+
+    def _staged(
+        self, images: Sequence[_Image], read: Callable[[_Image], Source], in_lanes: bool
+    ) -> list[Staged]:
+        # Another thread would not be on the CUDA stream that made a tensor.
+        threads = None if in_lanes and not any(isinstance(x, Tensor) for x in images) else 1
+        return lanes.in_lanes(lambda x: [self.stage(read(x))], images, threads)
 
     def _with_room(self, upload: Callable[[], _Result]) -> _Result:
         with suppress(torch.OutOfMemoryError):

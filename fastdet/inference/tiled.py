@@ -20,6 +20,7 @@ from fastdet_kernels.yuv import YuvImage
 _Image = TypeVar("_Image")
 # A list's pictures are read until their tiles fill this many batches, so that few batches go short.
 _BATCHES_AT_ONCE = 4
+_READ_AT_ONCE = 4  # Each in a thread. More large pictures would take much memory.
 
 
 class TiledPredictor(Predictor):
@@ -55,10 +56,10 @@ class TiledPredictor(Predictor):
         self, images: Sequence[_Image], read: Callable[[_Image], Source]
     ) -> list[Detections]:
         results, staged, tiles = list[Detections](), list[Staged](), 0
-        for number, image in enumerate(images, 1):
-            staged.append(self.stage(read(image)))
-            tiles += len(self._rects(staged[-1].size))
-            if tiles >= _BATCHES_AT_ONCE * self.batch_size or number == len(images):
+        for first in range(0, len(images), _READ_AT_ONCE):
+            new = self._staged(images[first : first + _READ_AT_ONCE], read, in_lanes=True)
+            staged, tiles = staged + new, tiles + sum(len(self._rects(x.size)) for x in new)
+            if tiles >= _BATCHES_AT_ONCE * self.batch_size or first + len(new) == len(images):
                 results += self.run(self.batch(staged))
                 staged, tiles = [], 0
         return results
