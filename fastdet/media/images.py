@@ -56,9 +56,13 @@ class Picture(NamedTuple):
     def bgr(self) -> np.ndarray:
         """The pixels as BGR bytes on the host, without a copy if that is what they are."""
         pixels, color, _ = self
-        pixels = pixels.numpy(force=True) if isinstance(pixels, Tensor) else pixels
-        if pixels.dtype != np.uint8:
-            pixels = np.rint(pixels.clip(0, 1) * 255).astype(np.uint8)
+        if pixels.dtype not in (np.uint8, torch.uint8):
+            pixels = (pixels.clip(0, 1) * 255).round()
+        if isinstance(
+            pixels, Tensor
+        ):  # Its device orders the bytes far faster than the host would.
+            pixels = pixels.byte().contiguous().numpy(force=True)
+        pixels = pixels.astype(np.uint8, copy=False)
         if pixels.shape[2] == 1:
             return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
         return pixels if color == "bgr" else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)

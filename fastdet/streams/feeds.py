@@ -46,6 +46,7 @@ class Feed(FrameSource):
 
     Attributes:
         is_camera: The newest frame wins. Only one is in the pipeline, until `received` is called.
+        is_paused: The iterator rests after its next frame, until `received` is called.
         dropped: How many chosen frames a newer one has replaced.
         failure: An exception of the user's own iterator, to be raised after its frames.
     """
@@ -64,11 +65,12 @@ class Feed(FrameSource):
         self._shots, self._choice = shots, choice
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._waiting: Shot | None = None
-        self._has_ended = self._is_under_way = self._has_given_frames = False
+        self._has_ended = self._is_under_way = self._has_given_frames = self.is_paused = False
 
     def received(self) -> None:
+        """Say that a result of this feed has left the pipeline."""
         with self._changed:
-            self._is_under_way = False
+            self._is_under_way = self.is_paused = False
             self._changed.notify_all()
 
     def read(self) -> Producer[Begin | Frame]:
@@ -134,7 +136,10 @@ class Feed(FrameSource):
             self._waiting = shot
             self._changed.notify_all()
             if not self.is_camera:
-                self._changed.wait_for(lambda: self._waiting is None or self._stopping.is_set())
+                self._changed.wait_for(self._may_go_on)
+
+    def _may_go_on(self) -> bool:
+        return self._stopping.is_set() or (self._waiting is None and not self.is_paused)
 
 
 def is_feed(source: StrPath) -> bool:

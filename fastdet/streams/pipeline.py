@@ -75,7 +75,7 @@ def run_pipeline(
     def weigh(event: Event) -> float:
         if not isinstance(event, Frame):
             return 1
-        if event.still and not event.held_bytes:
+        if event.still and not event.bgr:
             return size / _STILL_FRAMES_AHEAD
         return max(1, event.held_bytes * size // most_bytes)
 
@@ -83,7 +83,9 @@ def run_pipeline(
         merge = crew.in_order if in_order else crew.interleaved
         producers = (_staged(predictor, source) for source in sources)
         arrivals = merge(producers, workers, size, weigh)
-        uploads = _uploaded(predictor, gather(arrivals, size, most_bytes, 0 if live else deadline))
+        gathered = gather(arrivals, size, most_bytes, 0 if live else deadline)
+        # A feed's CUDA tensors are staged on the default stream, which an upload must then follow.
+        uploads = _uploaded(predictor, gathered, own_stream=not live)
         batches = filter(None, uploads) if live else chain.from_iterable(crew.ahead(uploads))
         detected = _detected(predictor, batches, times or Times())
         for results in crew.ahead(detected):
@@ -111,10 +113,10 @@ def _upload_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def _uploaded(
-    predictor: Predictor, batches: Producer[Gathered]
+    predictor: Predictor, batches: Producer[Gathered], own_stream: bool
 ) -> Producer[tuple[Gathered, Batch | None]]:
     device = predictor.engine.device
-    stream = _upload_stream(device) if device.type == "cuda" else None
+    stream = _upload_stream(device) if own_stream and device.type == "cuda" else None
     for gathered in filter(None, batches):
         staged = [frame.staged for frame in gathered.frames if frame.staged]
         for frame in gathered.frames:

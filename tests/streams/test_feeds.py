@@ -13,6 +13,7 @@ import torch
 import fastdet
 from fastdet import FastdetError
 from fastdet.addresses import PASSWORD_VARIABLE, is_address, parse_address
+from fastdet.inference.engine.engine import Engine
 from fastdet.inference.predictor import Predictor
 from fastdet.media.video import live
 from tests.media.clips import box_of, moving_square, texture, write_clip
@@ -62,6 +63,43 @@ def test_a_batch_never_waits_for_a_frame_and_leaving_never_waits_for_the_iterato
             if index < 3:  # The next frame exists only once this one's result does.
                 inbox.put(torch.zeros(3, 64, 96))
     inbox.put(squares())
+
+
+def test_an_iterator_rests_while_a_cuda_graph_may_be_recorded(detector, monkeypatch):
+    pulled, pulled_by_then, run = [], [], Predictor.run
+
+    def slow_run(predictor, *arguments, **options):
+        monkeypatch.undo()
+        time.sleep(0.1)
+        pulled_by_then.append(len(pulled))
+        return run(predictor, *arguments, **options)
+
+    monkeypatch.setattr(Engine, "has_graphs", True)
+    monkeypatch.setattr(Predictor, "run", slow_run)
+    frames = list(detector.video(pulled.append(x) or x for x in moving_square(6)))
+    assert (len(frames), pulled_by_then) == (6, [1])
+
+
+def test_still_frames_that_keep_their_pixels_do_not_pile_up(detector):
+    pulled = []
+    images = (pulled.append(None) or squares() for _ in range(2000))
+    with closing(detector.video(images, skip_still=True, batch_size=2)) as frames:
+        next(frames)
+        time.sleep(0.3)
+        assert len(pulled) < 30
+
+
+def test_tensors_that_a_busy_stream_is_still_making_are_waited_for(tmp_path, backend, device):
+    def images():
+        for image in moving_square(12):
+            if device == "cuda":
+                torch.cuda._sleep(10**7)
+                torch.cuda.synchronize()
+                torch.cuda._sleep(10**7)
+            yield torch.from_numpy(image).to(device).flip(2).permute(2, 0, 1) / 255
+
+    detector = fastdet.load(write_square_finder(tmp_path), backend=backend, device=device)
+    assert list(map(boxes, detector.video(images()))) == [[box_of(x)] for x in range(12)]
 
 
 def test_an_iterators_exception_follows_its_frames(detector):
