@@ -93,7 +93,7 @@ class Predictor:
         run: Callable[[Batch], list[Detections]],
     ) -> list[Detections]:
         size, at_once = self.engine.part_size(max(1, min(count, self.batch_size)))
-        parts = [slice(start, start + size) for start in range(0, count, size)]
+        parts = lanes.even_parts(count, size, at_once)
         return lanes.in_lanes(
             lambda part: run(batch_of(part)), parts, at_once, self.engine.is_compiled
         )

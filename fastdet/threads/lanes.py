@@ -6,6 +6,7 @@ wait for one another, and one's Python runs while the others are in their networ
 
 import threading
 from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from typing import TypeVar
 
 import torch
@@ -29,6 +30,16 @@ def lane_count() -> int:
     """1 within a lane, and where its threads could not be limited."""
     is_inside = getattr(_inside, "a_lane", False)
     return 1 if is_inside or not openmp.libraries() else torch.get_num_threads()
+
+
+def even_parts(count: int, size: int, lanes: int) -> list[slice]:
+    """`count` items in parts of up to `size`, in rounds whose parts end together on the `lanes`."""
+    if count <= size * lanes:  # A second round would cost more than it evens out.
+        return [slice(start, start + size) for start in range(0, count, size)]
+    each, rest = divmod(count, lanes)
+    rounds = [size] * (each // size) + [each % size] * bool(each % size)
+    lengths = [length for length in rounds for _ in range(lanes)] + [1] * rest
+    return [slice(*ends) for ends in pairwise(accumulate(lengths, initial=0))]
 
 
 def in_lanes(

@@ -5,6 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from fastdet.models.graph import cpu
 from fastdet.models.graph.plan import IMAGE
@@ -89,3 +91,12 @@ def test_a_lack_of_memory_is_one_that_the_engine_knows(monkeypatch):
     monkeypatch.setattr(cpu, "aligned_floats", no_memory)
     with pytest.raises(torch.OutOfMemoryError):
         cpu.CpuProgram(GRAPH)(noise(1, 16, 8, 8))
+
+
+@given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 17))
+def test_parts_hold_each_item_once_and_no_lane_gets_more_than_its_share(count, size, lane_count):
+    parts = [range(count)[x] for x in lanes.even_parts(count, size, lane_count)]
+    assert [item for part in parts for item in part] == list(range(count))
+    assert all(1 <= len(part) <= size for part in parts)
+    loads = [sum(map(len, parts[lane::lane_count])) for lane in range(lane_count)]
+    assert max(loads) <= max(size, -(-count // lane_count))
