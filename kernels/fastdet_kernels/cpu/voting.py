@@ -74,6 +74,12 @@ def _cut_sides(box: Rect, view: Rect, picture: Rect, margin: float) -> Sides:
 
 
 @compiled
+def _weight_of_whole(box: Rect, picture: Rect) -> float:
+    """How much the whole picture's view counts for `box`, beside a tile that shows all of it."""
+    return min(1.0, _area(box) / (_area(picture) * _SEEN_FROM_AFAR**2))
+
+
+@compiled
 def _tiles_touching(box: Rect, views: Array) -> list[int]:
     first, last = np.searchsorted(views[1:, 3], box[1]), np.searchsorted(views[1:, 1], box[3])
     return [view for view in range(first + 1, last + 1) if _area(_shared(box, _rect(views, view)))]
@@ -104,17 +110,17 @@ def _gather(
     Returns the group's box, and whether some view has seen each of its sides.
     """
     outline, seen = _rect(found.boxes, leader), _rect(views, found.view_ids[leader])
-    sides, weights, row = np.zeros(4), np.zeros(4), leader
+    picture, sides, weights, row = _rect(views, 0), np.zeros(4), np.zeros(4), leader
     while row >= 0:
-        member, score = _rect(found.boxes, row), found.scores[row]
-        found.is_taken[row], votes[found.view_ids[row]] = True, score
-        view = _rect(views, found.view_ids[row])
-        outline, seen = _union(outline, member), _union(seen, view)
-        cut = _cut_sides(member, view, _rect(views, 0), margin)
+        member, view = _rect(found.boxes, row), found.view_ids[row]
+        found.is_taken[row], votes[view] = True, found.scores[row]
+        outline, seen = _union(outline, member), _union(seen, _rect(views, view))
+        cut = _cut_sides(member, _rect(views, view), picture, margin)
+        weight = votes[view] * (1.0 if view else _weight_of_whole(member, picture))
         for side in range(4):
             if not cut[side]:
-                weights[side] += score
-                sides[side] += (member[side] - sides[side]) * (score / weights[side])
+                weights[side] += weight
+                sides[side] += (member[side] - sides[side]) * (weight / weights[side])
             elif not weights[side]:
                 sides[side] = outline[side]
         box, row = (sides[0], sides[1], sides[2], sides[3]), -1
@@ -135,7 +141,7 @@ def _score(
     if not _area(box):  # The sides of boxes that hardly overlap can cross.
         return 0.0
     picture = _rect(views, 0)
-    weights = min(1.0, _area(box) / (_area(picture) * _SEEN_FROM_AFAR**2))
+    weights = _weight_of_whole(box, picture)
     total = weights * votes[0]
     for view in _tiles_touching(box, views):
         if not is_complete and True not in _cut_sides(box, _rect(views, view), picture, margin):
@@ -172,10 +178,7 @@ def vote(
     order, views = np.lexsort((-scores, class_ids, view_ids)), views.astype(np.float64)
     boxes, scores = boxes[order].astype(np.float64), scores[order].astype(np.float64)
     class_ids, view_ids, margin = class_ids[order], view_ids[order], _EDGE * views[1, 2:].max()
-    starts, is_taken = (
-        np.searchsorted(view_ids, np.arange(len(views) + 1)),
-        np.zeros(len(scores), bool),
-    )
-    found = _Sightings(boxes, scores, class_ids, view_ids, starts, is_taken)
+    starts = np.searchsorted(view_ids, np.arange(len(views) + 1))
+    found = _Sightings(boxes, scores, class_ids, view_ids, starts, np.zeros(len(scores), bool))
     boxes, scores = _vote(found, np.argsort(-scores, kind="stable"), views, margin)
     return boxes[scores > 0], scores[scores > 0], class_ids[scores > 0]
