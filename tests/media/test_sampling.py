@@ -141,6 +141,18 @@ def test_lost_packets_that_are_passed_over_shift_the_numbers_as_in_a_whole_decod
     assert described(read(path, 1, start=every[70][1])[0])[0][:2] == every[70]
 
 
+def test_a_lost_sector_inside_an_av1_frame_is_noticed_without_decoding_it(clip, tmp_path):
+    content = bytearray(clip("av1.mkv")[0].read_bytes())
+    with av.open(clip("av1.mkv")[0]) as source:
+        keyframe = [x for x in source.demux() if x.is_keyframe][2]
+    middle = keyframe.pos + keyframe.size // 2
+    content[middle : middle + 512] = bytes(512)
+    (path := tmp_path / "a.mkv").write_bytes(content)
+    every, damage = read(path)
+    assert damage
+    assert described(read(path, stride=70)[0]) == described(every[::70])
+
+
 def test_an_edit_list_of_several_parts_is_counted_as_in_a_whole_decoding(clip, tmp_path):
     content = clip("open hevc.mp4")[0].read_bytes()
     with av.open(clip("open hevc.mp4")[0]) as source:

@@ -18,6 +18,7 @@ from fastdet_kernels.yuv import Orientation
 
 _PROBED_FRAMES = 16
 _ZEROS = bytes(8)  # No codec's packet begins so.
+_EMPTY_SECTOR = bytes(512)
 # The byte of a track's header that says how long the length before each NAL unit is.
 _NAL_LENGTH_FIELDS = {"h264": 4, "hevc": 21}
 
@@ -53,13 +54,15 @@ class CountGuard:
         has_lengths = place and len(header) > place and header[0] == 1
         self._length_bytes = (header[place or 0] & 3) + 1 if has_lengths else 0
         self._has_edit_list, self._latest = video.is_a("mov"), -math.inf
+        self._drops_bad_frames = codec.codec.canonical_name == "av1"  # Others conceal the damage.
 
     def doubts(self, packet: Packet) -> bool:
         # Where an edit list's parts meet, packets overlap, and the decoder may drop good ones.
         steps_back = self._has_edit_list and (packet.dts or 0) < self._latest
         self._latest = packet.dts or 0
         is_odd = packet.pts is None or packet.is_corrupt or packet.has_sidedata("new_extradata")
-        return steps_back or is_odd or self._is_overwritten(memoryview(packet))
+        has_hole = self._drops_bad_frames and _EMPTY_SECTOR in bytes(packet)
+        return steps_back or is_odd or has_hole or self._is_overwritten(memoryview(packet))
 
     def _is_overwritten(self, data: memoryview) -> bool:
         """Whether a packet begins with zeros, or its NAL units' lengths lead past its end."""
