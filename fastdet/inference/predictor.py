@@ -29,11 +29,16 @@ _Result = TypeVar("_Result")
 
 
 class Predictor:
-    """An engine with one call's options. Its three steps may each run in a thread of their own."""
+    """An engine with one call's options. Its three steps may each run in a thread of their own.
+
+    Attributes:
+        short_size: If not 0, a padded batch of up to so many pictures has its own CUDA graph.
+    """
 
     def __init__(self, engine: Engine, options: DetectOptions, batch_size: int) -> None:
         self.engine, self.options, self.batch_size = engine, options, batch_size
         self.model, self._stager = engine.model, engine.new_stager()
+        self.short_size = 0
         self._limit = options.max_det or MAX_SCORES
         self._rules = {"conf": options.conf, "iou": options.iou, **self.model.decoder.nms_rules}
 
@@ -103,12 +108,16 @@ class Predictor:
         engine, results = self.engine, list[Detections]()
         while (done := len(results)) < len(batch.sizes):
             part = batch.part(slice(done, done + engine.most_that_fit))
-            full_size = min(self.batch_size, engine.most_that_fit)
-            size = full_size if pads and engine.has_graphs else len(part.sizes)
+            size = len(part.sizes)
             try:
-                results += engine.in_safe_precision(
-                    lambda forward, dtype: self._detect(part, size, record, forward, dtype)  # noqa: B023
-                )
+                if pads and engine.has_graphs:
+                    size = self._padded_size(size, record)
+                    if record == "now" and 0 < self.short_size < size:  # There is no later chance.
+                        few = part.part(slice(self.short_size))
+                        engine.in_safe_precision(
+                            partial(self._detect, few, self.short_size, record)
+                        )
+                results += engine.in_safe_precision(partial(self._detect, part, size, record))
                 continue
             except RuntimeError as error:
                 if not is_lack_of_memory(error, size):
@@ -116,6 +125,10 @@ class Predictor:
             engine.make_room(size)  # Only now has the traceback let go of the activations.
         engine.note_that_it_fitted()
         return results
+
+    def _padded_size(self, pictures: int, record: When) -> int:
+        is_short = pictures <= self.short_size and record != "now"
+        return min(self.short_size if is_short else self.batch_size, self.engine.most_that_fit)
 
     def _detect(
         self, batch: Batch, size: int, record: When, forward: Forward, dtype: torch.dtype

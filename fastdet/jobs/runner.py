@@ -85,7 +85,8 @@ class Runner:
 
         batches = run_pipeline(
             self._predictor, map(opened, sources), workers,
-            in_order=options.in_order, bounds_bytes=options.draws, times=self.tally.times,
+            in_order=options.in_order, bounds_bytes=options.draws,
+            skips_still=options.skips_still, times=self.tally.times,
         )  # fmt: skip
         try:
             for events in batches:

@@ -25,6 +25,7 @@ _SECONDS_FOR_A_BATCH = 2.0
 _LIVE_PATIENCE = 0.003
 # Still frames without pixels cost little to queue, so decoders go on while the model is busy.
 _STILL_FRAMES_AHEAD = 512
+_SHORT_BATCHES_IN_A_FULL_ONE = 8
 
 
 def default_workers() -> int:
@@ -56,6 +57,7 @@ def run_pipeline(
     deadline: float = _SECONDS_FOR_A_BATCH,
     bounds_bytes: bool = False,
     live: bool = False,
+    skips_still: bool = False,
     times: Times | None = None,
 ) -> Generator[list[Event], None, None]:
     """The sources' events with their detections, a batch at a time. Each source keeps its order.
@@ -68,7 +70,10 @@ def run_pipeline(
         deadline: The seconds for which a picture may wait for others to fill its batch.
         bounds_bytes: Make smaller batches where frames keep many pixels.
         live: A batch is whatever has come by the time that the model is free.
+        skips_still: The sources leave out still frames, so that many batches go short.
     """
+    if live or skips_still:
+        predictor.short_size = predictor.batch_size // _SHORT_BATCHES_IN_A_FULL_ONE
     bounds_bytes |= bool(predictor.options.tile)
     size, most_bytes = predictor.batch_size, batching.BATCH_BYTES if bounds_bytes else math.inf
 

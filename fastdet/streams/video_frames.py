@@ -54,7 +54,7 @@ def detect_videos(
         VideoFile(x, choice, threads, partial(damage, x), keeps_pixels=True, skips_still=skip_still)
         for x in paths
     )
-    with closing(run_pipeline(predictor, sources, workers)) as batches:
+    with closing(run_pipeline(predictor, sources, workers, skips_still=skip_still)) as batches:
         yield from filter(None, _frames(batches, problems.__setitem__))
     _raise_any(problems)
 

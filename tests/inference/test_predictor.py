@@ -130,6 +130,20 @@ class TestGraphs:
             kept.append(sorted(key[1][0][0] for key in detector._engine._graphs._graphs))
         assert kept[3:] == [[1, 2], [1, 2], [1, 2], [1, 3], [1, 3], [1, 3], [2, 3]]
 
+    def test_lone_frames_among_still_ones_replay_a_short_graph(self, with_graphs, tmp_path):
+        detector, sizes, run = with_graphs(), [], Graphs.run
+
+        def noting(graphs, variant, work, inputs, when):
+            outputs, replayed = run(graphs, variant, work, inputs, when)
+            sizes.append((len(inputs[0]), replayed))
+            return outputs, replayed
+
+        clip = write_clip(tmp_path / "a.mp4", [IMAGES[x // 20] for x in range(60)])
+        with mock.patch.object(Graphs, "run", noting):
+            frames = list(detector.video(clip, skip_still=True, batch_size=8))
+        assert boxes(x.detections for x in frames) == [RIGHT[x // 20] for x in range(60)]
+        assert sizes == [(1, True), (8, True), (1, True), (1, True)]
+
     def test_a_video_is_recorded_before_its_first_frame_and_never_after(
         self, with_graphs, tmp_path
     ):
