@@ -43,7 +43,7 @@ class CpuProgram:
     def __init__(self, graph: Graph) -> None:
         self.compiled = all(has_kernel(step, graph) for step in graph.plan.steps.values())
         self._lower = lru_cache(_MOST_PLANS)(partial(lower, graph, PackedWeights(graph)))
-        self._plan = lru_cache(_MOST_PLANS)(_Plan)
+        self._plan = lru_cache(_MOST_PLANS)(_RunPlan)
         self._idle_arenas: list[Array] = []
 
     def __call__(self, batch: Tensor) -> list[Tensor]:
@@ -82,7 +82,7 @@ class CpuProgram:
         return arena if arena.size >= floats else aligned_floats(floats)
 
 
-class _Plan:
+class _RunPlan:
     """How to run so many images of one size on so many threads.
 
     Its spaces are the arena, the batch, and each buffer that holds a head. The arena ends with

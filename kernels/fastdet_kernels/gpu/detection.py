@@ -10,7 +10,7 @@ from fastdet_kernels.gpu.finish import finish_kernel
 from fastdet_kernels.gpu.launch import ceil_div, round_up, striding_grid
 from fastdet_kernels.gpu.order import order_launches
 from fastdet_kernels.gpu.overlap import measure_of
-from fastdet_kernels.gpu.plans import Launch, Plan
+from fastdet_kernels.gpu.plans import Launch, LaunchPlan
 from fastdet_kernels.gpu.scratch import TALLIES, TILE, WORD, Room, Scratch, scratch_buffers
 from fastdet_kernels.gpu.suppress import mark_kernel, mask_length, resolve_kernel
 from fastdet_kernels.padded import PaddedDetections, allocate_padded
@@ -40,7 +40,7 @@ class Selector(NamedTuple):
 
 
 class DetectionPlan(NamedTuple):
-    plan: Plan
+    plan: LaunchPlan
     batch: int
     num_rows: int
 
@@ -120,5 +120,5 @@ def plan_detection(
         unused=() if in_rounds else ("inputs",), registers=255, **exact,
     )  # fmt: skip
     buffers = scratch_buffers(batch, room, given_classes)
-    plan = Plan(device, launches[-1:] if one_launch else launches, Scratch, buffers)
+    plan = LaunchPlan(device, launches[-1:] if one_launch else launches, Scratch, buffers)
     return DetectionPlan(plan, batch, num_rows)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fastdet_kernels.gpu.detection import plan_detection
 from fastdet_kernels.gpu.launch import round_up
 from fastdet_kernels.gpu.padded_nms import box_selector
-from fastdet_kernels.gpu.plans import Plan, layout_of, planner
+from fastdet_kernels.gpu.plans import LaunchPlan, layout_of, planner
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 
@@ -23,7 +23,7 @@ MOST_IN_ONE_LAUNCH = 256
 @planner
 def _plan(
     most: int, iou: float, device: torch.device, boxes: Any, scores: Any, class_ids: Any
-) -> Plan:
+) -> LaunchPlan:
     """The tensors are given by their layouts, less their shapes."""
     settings = NmsSettings(max_det=most, conf=-math.inf, iou=iou, multi_label=False)
     strides = (0, *boxes[0]), (0, *scores[0], 1)

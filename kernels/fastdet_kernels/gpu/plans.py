@@ -78,7 +78,7 @@ class Launch:
         self.pick = itemgetter(first, *others) if others else itemgetter(slice(first, first + 1))
 
 
-class Plan:
+class LaunchPlan:
     """Launches that run in order on one device.
 
     Args:

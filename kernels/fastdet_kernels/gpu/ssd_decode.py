@@ -23,7 +23,7 @@ from fastdet_kernels.gpu.levels import (
     rows_before_each,
     whole_blocks_per_anchor,
 )
-from fastdet_kernels.gpu.plans import Launch, Layout, Plan, layout_of, planner
+from fastdet_kernels.gpu.plans import Launch, LaunchPlan, Layout, layout_of, planner
 from fastdet_kernels.gpu.probabilities import (
     LOWEST,
     is_finite,
@@ -141,7 +141,7 @@ def _plan(
     coding: tuple[float, float, float],
     device: torch.device,
     _priors: Layout,
-) -> tuple[Plan, tuple[int, int, int]]:
+) -> tuple[LaunchPlan, tuple[int, int, int]]:
     """The plan, and the shape of its scores."""
     levels, num_scores = describe_levels(locations, logits, coding)
     by_anchor = set(levels.logit_strides.cell) == {1}
@@ -155,7 +155,7 @@ def _plan(
         _decode_kernel, (batch * blocks,), levels, counts, rows_before_each(levels.row_counts),
         blocks, num_scores, by_anchor, group, classes,
     )  # fmt: skip
-    return Plan(device, [launch]), (batch, sum(levels.row_counts), num_scores)
+    return LaunchPlan(device, [launch]), (batch, sum(levels.row_counts), num_scores)
 
 
 def ssd_decode(

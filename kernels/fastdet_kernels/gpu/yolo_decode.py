@@ -24,7 +24,7 @@ from fastdet_kernels.gpu.levels import (
     rows_before_each,
     whole_blocks_per_anchor,
 )
-from fastdet_kernels.gpu.plans import Launch, Layout, Plan, planner
+from fastdet_kernels.gpu.plans import Launch, LaunchPlan, Layout, planner
 from fastdet_kernels.gpu.probabilities import load_classes, probability, softmax_terms
 from fastdet_kernels.gpu.yolo_math import (
     decode_axis,
@@ -141,7 +141,7 @@ def _tiled_kernel(
 @planner
 def _plan(
     layouts: tuple[Layout, ...], spec: YoloSpec, input_size: tuple[int, int], device: torch.device
-) -> tuple[Plan, tuple[int, int, int]]:
+) -> tuple[LaunchPlan, tuple[int, int, int]]:
     """The plan, and the shape of its output."""
     heads, batch = describe_heads(layouts, spec, input_size), layouts[0][0][0]
     fixed = heads, tuple(map(float, input_size))
@@ -160,7 +160,7 @@ def _plan(
             # Read along the channels, each thread holds the box values of many rows.
             registers=255 if 1 in heads.strides.channel else 128,
         )  # fmt: skip
-    return Plan(device, [launch]), (batch, sum(heads.row_counts), 5 + spec.num_classes)
+    return LaunchPlan(device, [launch]), (batch, sum(heads.row_counts), 5 + spec.num_classes)
 
 
 def yolo_decode(heads: Sequence[Tensor], spec: YoloSpec, input_size: tuple[int, int]) -> Tensor:
