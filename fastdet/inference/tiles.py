@@ -20,7 +20,7 @@ OVERLAP = 0.3
 MOST_TILES = 10_000
 # Tiles report scores down to this share of `conf`, so that a vote just below it is not taken for 0.
 _LOWEST_VOTE = 0.2
-# A tile may report this many boxes under any `max_det`, since its best need not be the picture's.
+# A tile keeps this many boxes whatever `max_det` is, because the vote may lower its best ones.
 _FEWEST_SLOTS = 1000
 # Past this, a network misses most of the objects that are small in a picture.
 NOTABLE_SHRINKING = 6

@@ -94,6 +94,17 @@ def test_an_object_larger_than_the_tiles_keeps_its_score_from_the_whole_picture(
     assert (found.boxes.tolist(), found.scores) == (box.tolist(), pytest.approx(0.9, abs=0.03))
 
 
+def test_limbs_that_tiles_outline_do_not_shrink_a_large_object():
+    size, box = (3000, 3000), np.array([[500, 500, 2500, 2500]])
+    whole, *tiles = rects = tiles_of(size, 640)
+    parts = [seen_in(whole, box, size)]
+    for tile in tiles:
+        is_inside = min(tile) >= 500 and max(tile) <= 2500
+        parts.append(seen_in(tile, np.add([tile], [40, 40, -40, -40])[:is_inside], size))
+    assert sum(map(len, parts)) == 10
+    assert joined(parts, rects, DetectOptions()).boxes == pytest.approx(box, abs=20)
+
+
 @pytest.mark.parametrize("seed", range(10))
 def test_any_boxes_join_into_valid_ones_within_the_limits(seed):
     rng, size = np.random.default_rng(seed), (300, 400)
