@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.media.video import reader, sampling
+from fastdet.media.video.keyframes import frame_positions
 from fastdet.media.video.seeking import Seeker
 from tests.media.clips import blank, cut, described, read, texture, write_clip
 
@@ -151,6 +152,12 @@ def test_a_lost_sector_inside_an_av1_frame_is_noticed_without_decoding_it(clip, 
     every, damage = read(path)
     assert damage
     assert described(read(path, stride=70)[0]) == described(every[::70])
+
+
+def test_black_in_uncompressed_video_is_not_taken_for_damage(tmp_path):
+    black = [np.zeros((16, 16, 3), np.uint8)] * 5
+    path = write_clip(tmp_path / "a.avi", black, "rawvideo", layout="gray", options={"bf": "0"})
+    assert [position.frame for position, _ in frame_positions(path, None)] == list(range(5))
 
 
 def test_an_edit_list_of_several_parts_is_counted_as_in_a_whole_decoding(clip, tmp_path):

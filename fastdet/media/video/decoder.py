@@ -13,7 +13,7 @@ MOST_THREADS = 8
 # No decoder holds back more frames than its threads and its reordering need.
 _LONGEST_DELAY = MOST_THREADS + 16
 SKIPPING_CODECS = ("h264", "hevc", "mpeg2video")
-"""Those whose decoders can be told to read a packet's headers and leave its picture."""
+"""Codecs whose decoder can read a packet's headers without decoding its picture."""
 LONGEST_GROUP = 2000
 """The most packets from one keyframe to the next that are worth holding in memory."""
 

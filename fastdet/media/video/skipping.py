@@ -17,7 +17,7 @@ from fastdet.media.video.packets import Packet, ignore, read_packets
 from fastdet_kernels.yuv import Orientation
 
 _PROBED_FRAMES = 16
-_ZEROS = bytes(8)  # No codec's packet begins so.
+_ZEROS = bytes(8)  # No compressed frame begins so.
 _EMPTY_SECTOR = bytes(512)
 # The byte of a track's header that says how long the length before each NAL unit is.
 _NAL_LENGTH_FIELDS = {"h264": 4, "hevc": 21}
@@ -50,11 +50,13 @@ class CountGuard:
 
     def __init__(self, video: Opened) -> None:
         codec = video.stream.codec_context
-        header, place = codec.extradata or b"", _NAL_LENGTH_FIELDS.get(codec.codec.canonical_name)
+        name, header = codec.codec.canonical_name, codec.extradata or b""
+        place = _NAL_LENGTH_FIELDS.get(name)
         has_lengths = place and len(header) > place and header[0] == 1
         self._length_bytes = (header[place or 0] & 3) + 1 if has_lengths else 0
         self._has_edit_list, self._latest = video.is_a("mov"), -math.inf
-        self._drops_bad_frames = codec.codec.canonical_name == "av1"  # Others conceal the damage.
+        self._is_compressed = name != "rawvideo"
+        self._drops_bad_frames = name == "av1"  # Other decoders conceal the damage.
 
     def doubts(self, packet: Packet) -> bool:
         # Where an edit list's parts meet, packets overlap, and the decoder may drop good ones.
@@ -71,7 +73,7 @@ class CountGuard:
             if not (length := int.from_bytes(data[start : start + size])):
                 break  # Padding.
             start += size + length
-        return start > len(data) or data[: len(_ZEROS)] == _ZEROS
+        return start > len(data) or (self._is_compressed and data[: len(_ZEROS)] == _ZEROS)
 
 
 def skip_to(
