@@ -22,10 +22,12 @@ class Journal:
 
     Attributes:
         count: The number of records, including those that wait for `flush`.
+        before_last_detected: How many of those that it was opened with precede the last one that
+            is not still.
     """
 
     def __init__(self, path: Path) -> None:
-        self._before_last_detected = 0, 0
+        self.before_last_detected = self._size_before_last_detected = 0
         self._final, self.count = path, 0
         self._file: BinaryIO | None = None
         self._unwritten: list[Record] = []
@@ -38,7 +40,8 @@ class Journal:
                 # A power cut can leave a stretch of zeros.
                 while (line := file.readline()).endswith(b"\n") and b"\0" not in line:
                     if not line.endswith(_STILL_ENDING):
-                        self._before_last_detected = self.count, size
+                        self.before_last_detected = self.count
+                        self._size_before_last_detected = size
                     self.count, size = self.count + 1, size + len(line)
             if self.path != path:
                 os.truncate(self.path, size)
@@ -64,9 +67,9 @@ class Journal:
         `--skip-still` compares later frames with that one, so it has to be read again.
         """
         if self.count and not self.finished:
-            self.count, size = self._before_last_detected
+            self.count = self.before_last_detected
             with naming(self.path):
-                os.truncate(self.path, size)
+                os.truncate(self.path, self._size_before_last_detected)
 
     def copy_from(self, other: "Journal", skipped: int) -> None:
         """Append the other journal's records, apart from the first `skipped`."""

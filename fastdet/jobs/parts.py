@@ -124,6 +124,12 @@ def _unjoined_records(
             yield from (x for x in part.records(earlier) if kept < x["frame"] <= end)
 
 
+def is_complete(journal: Journal, until: Position | None) -> bool:
+    """Whether a part's journal has the first frame past `until`, or else the video's last one."""
+    last = journal.record(journal.count)["frame"] if journal.count else -1
+    return journal.finished or bool(until and last > until.frame)
+
+
 def _continue_with(journal: Journal, part: Journal) -> None:
     last = journal.record(journal.count)
     with closing(part.records(0)) as records:  # It is the first, unless a join was stopped midway.
@@ -151,7 +157,12 @@ def _parts(folder: OutputFolder, choice: FrameChoice, video: Source, count: int)
     with naming(folder.parts_folder(video)):  # It tells a later run to look for the cuts.
         folder.parts_folder(video).mkdir(exist_ok=True)
     ends = [None, *(Position(*cut) for cut in entry.cuts), None]
-    earlier = (*(x.count for x in journals), *[0] * (len(ends) - 1 - len(journals)))
+    # With --skip-still, an unfinished part will redo its records from the last detected frame.
+    kept = [
+        x.before_last_detected if folder.skips_still and not is_complete(x, until) else x.count
+        for x, until in zip(journals, ends[1:], strict=False)
+    ]
+    earlier = (*kept, *[0] * (len(ends) - 1 - len(kept)))
     whole = CutVideo(video.path, video.name, video.path_below, earlier_records=earlier)
     return [
         Part(

@@ -15,7 +15,7 @@ from fastdet.jobs.formats import with_file_name, yolo_labels
 from fastdet.jobs.journal import Journal
 from fastdet.jobs.ledger import SourceEntry
 from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, Busy, locked
-from fastdet.jobs.parts import Part, join_parts
+from fastdet.jobs.parts import Part, is_complete, join_parts
 from fastdet.jobs.records import Record, json_line, read_records
 from fastdet.jobs.results import Results
 from fastdet.jobs.sources import Source
@@ -200,8 +200,7 @@ class _SavedPart(Results):
         part = self._part
         _lock(self._held, part.records if part.after else self._folder.entry_path(part), part)
         journal = self._held.enter_context(closing(Journal(part.records)))
-        last = journal.record(journal.count)["frame"] if journal.count else -1
-        self.needs_frames = not journal.finished and last <= self.until
+        self.needs_frames = not is_complete(journal, part.until)
         if self.needs_frames:
             self._journal = journal
             if self._folder.skips_still:
