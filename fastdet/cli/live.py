@@ -13,7 +13,7 @@ from fastdet.cli.summary import summary
 from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.formats import as_text
 from fastdet.jobs.interrupts import deferred_signals, stop_if_interrupted
-from fastdet.jobs.records import Outline, Record, make_records
+from fastdet.jobs.records import Record, RecordCounts, make_records
 from fastdet.jobs.rolling import RollingFiles, feed_folder
 from fastdet.jobs.sources import SourceError
 from fastdet.jobs.tally import Tally
@@ -52,7 +52,7 @@ def run_live(request: Request, reporter: Reporter) -> None:
                     else None
                 )
                 files[frame.source].write(record, drawn)
-            tally.count(Outline.of(record), predictor)
+            tally.count(RecordCounts.of(record), predictor)
             reporter.update(tally.frames, None, counted(tally.objects, "object"))
             yield record
 

@@ -25,7 +25,7 @@ from fastdet.jobs.journal import Journal
 from fastdet.jobs.ledger import SourceEntry
 from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, locked
 from fastdet.jobs.paths import output_path
-from fastdet.jobs.records import Outline, Record
+from fastdet.jobs.records import Record, RecordCounts
 from fastdet.jobs.sources import Source
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.streams.pipeline import default_workers
@@ -92,7 +92,7 @@ def cut_videos(sources: Iterable[Source]) -> list[Source]:
     return list(dict.fromkeys(x.whole for x in sources if isinstance(x, Part)))
 
 
-def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Counter[Outline]:
+def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Counter[RecordCounts]:
     """Move the parts' records to the video's journal, as far as each continues the one before.
 
     Returns the records that this job's parts counted, and that are now thrown away.
@@ -104,9 +104,9 @@ def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Count
             stop_if_interrupted()
             if journal.count and part.count and not journal.finished:
                 _continue_with(journal, part)
-    discarded = Counter[Outline]()
+    discarded = Counter[RecordCounts]()
     if isinstance(video, CutVideo) and not journal.finished:
-        discarded.update(map(Outline.of, _unjoined_records(video, entry, journal, parts)))
+        discarded.update(map(RecordCounts.of, _unjoined_records(video, entry, journal, parts)))
     entry.cuts = []
     folder.save_entry(video, entry)
     _remove_parts(folder, video)

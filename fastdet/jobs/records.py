@@ -31,7 +31,7 @@ class Record(TypedDict):
     """True, and the last key, where `--skip-still` repeated an earlier frame's detections."""
 
 
-class Outline(NamedTuple):
+class RecordCounts(NamedTuple):
     """As much of a record as a job's summary counts."""
 
     objects: int
@@ -40,9 +40,9 @@ class Outline(NamedTuple):
     is_still: bool
 
     @staticmethod
-    def of(record: Record) -> "Outline":
+    def of(record: Record) -> "RecordCounts":
         size, is_frame = (record["height"], record["width"]), record["time"] is not None
-        return Outline(len(record["detections"]), size, is_frame, "still" in record)
+        return RecordCounts(len(record["detections"]), size, is_frame, "still" in record)
 
 
 def make_records(frames: Sequence[tuple[str, int, float | None, "Detections"]]) -> list[Record]:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdet.jobs import paths
 from fastdet.jobs.drawn import DrawnVideo, pieces_of, save_drawn_image
-from fastdet.jobs.records import Outline, Record
+from fastdet.jobs.records import Record, RecordCounts
 from fastdet.jobs.sources import Source, check_not_input
 from fastdet.media.choice import FrameChoice, Position
 
@@ -39,7 +39,7 @@ class Results:
         self.source, self.label = source, source.label
         self.needs_frames, self.draws = True, False
         self.after: Position | None = None
-        self.until, self.counted_until, self.discarded = math.inf, -1, Counter[Outline]()
+        self.until, self.counted_until, self.discarded = math.inf, -1, Counter[RecordCounts]()
         self.stored: Iterator[Record] = iter(())
         self.damage: str | None = None
 

@@ -10,7 +10,7 @@ from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.interrupts import stop_if_interrupted
 from fastdet.jobs.job_file import DrawingRoom, JobFile
 from fastdet.jobs.parts import Part
-from fastdet.jobs.records import Outline, Record, make_records, still_record
+from fastdet.jobs.records import Record, RecordCounts, make_records, still_record
 from fastdet.jobs.results import MakeResults
 from fastdet.jobs.sources import Report, Source, SourceError
 from fastdet.jobs.tally import Tally
@@ -158,7 +158,7 @@ class Runner:
         is_own = file.results.counted_until < frame.index <= file.results.until
         if not is_own or (frame.extra and not frame.bgr):
             return False
-        tally.count(Outline.of(record), self._predictor)
+        tally.count(RecordCounts.of(record), self._predictor)
         if frame.time is None:
             tally.further_pages += file.has_new_results
             tally.images += not file.has_new_results
@@ -169,8 +169,8 @@ class Runner:
         file, results, tally = event.source, event.source.results, self.tally
         error, is_part = file.write_error or event.error, isinstance(results.source, Part)
         is_new = file.has_new_results or results.counted_until >= 0
-        for record, times in results.discarded.items():
-            tally.count(record, self._predictor, -times)
+        for counts, repeats in results.discarded.items():
+            tally.count(counts, self._predictor, -repeats)
         try:
             results.flush()
             if not error:

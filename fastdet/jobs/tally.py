@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass, field
 from operator import add
 
 from fastdet.inference.predictor import Predictor
-from fastdet.jobs.records import Outline
+from fastdet.jobs.records import RecordCounts
 from fastdet.streams.pipeline import Times
 
 # A model that waits for more of its time than this is not what holds the job back.
@@ -47,12 +47,12 @@ class Tally:
         counts = map(add, astuple(self)[:-1], astuple(other)[:-1])
         return Tally(*counts, times=Times(*map(add, astuple(self.times), astuple(other.times))))  # type: ignore[misc]
 
-    def count(self, record: Outline, predictor: Predictor, times: int = 1) -> None:
-        """Count a new record, or with negative `times` take some back. The caller counts images."""
-        self.objects += times * record.objects
-        self.shrunk += times * predictor.shrinks_notably(record.size)
-        self.frames += times * record.is_frame
-        self.still_frames += times * record.is_still
+    def count(self, counts: RecordCounts, predictor: Predictor, repeats: int = 1) -> None:
+        """Count a record, or take some back with negative `repeats`. The caller counts images."""
+        self.objects += repeats * counts.objects
+        self.shrunk += repeats * predictor.shrinks_notably(counts.size)
+        self.frames += repeats * counts.is_frame
+        self.still_frames += repeats * counts.is_still
 
     @property
     def done(self) -> int:

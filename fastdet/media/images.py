@@ -58,9 +58,8 @@ class Picture(NamedTuple):
         pixels, color, _ = self
         if pixels.dtype not in (np.uint8, torch.uint8):
             pixels = (pixels.clip(0, 1) * 255).round()
-        if isinstance(
-            pixels, Tensor
-        ):  # Its device orders the bytes far faster than the host would.
+        # A device interleaves the bytes far faster than the host would.
+        if isinstance(pixels, Tensor):
             pixels = pixels.byte().contiguous().numpy(force=True)
         pixels = pixels.astype(np.uint8, copy=False)
         if pixels.shape[2] == 1:

@@ -46,7 +46,7 @@ class Feed(FrameSource):
 
     Attributes:
         is_camera: The newest frame wins. Only one is in the pipeline, until `received` is called.
-        is_paused: The iterator rests after its next frame, until `received` is called.
+        waits_for_first_result: The iterator is not asked for a second frame before `received`.
         dropped: How many chosen frames a newer one has replaced.
         failure: An exception of the user's own iterator, to be raised after its frames.
     """
@@ -65,12 +65,14 @@ class Feed(FrameSource):
         self._shots, self._choice = shots, choice
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._waiting: Shot | None = None
-        self._has_ended = self._is_under_way = self._has_given_frames = self.is_paused = False
+        self._has_ended = self._is_under_way = self._has_given_frames = (
+            self.waits_for_first_result
+        ) = False
 
     def received(self) -> None:
         """Say that a result of this feed has left the pipeline."""
         with self._changed:
-            self._is_under_way = self.is_paused = False
+            self._is_under_way = self.waits_for_first_result = False
             self._changed.notify_all()
 
     def read(self) -> Producer[Begin | Frame]:
@@ -139,7 +141,9 @@ class Feed(FrameSource):
                 self._changed.wait_for(self._may_go_on)
 
     def _may_go_on(self) -> bool:
-        return self._stopping.is_set() or (self._waiting is None and not self.is_paused)
+        return self._stopping.is_set() or (
+            self._waiting is None and not self.waits_for_first_result
+        )
 
 
 def is_feed(source: StrPath) -> bool:

@@ -87,7 +87,7 @@ class _Cells:
         return self._of_rows(top, min(rows.stop * self._side, self._size[0]))[0]
 
     def _of_rows(self, top: int, bottom: int) -> list[np.ndarray]:
-        """The cells of brightness between these rows, and those of colour unless it lies apart."""
+        """The brightness cells of these rows. Unless the picture is YUV, the colour cells too."""
         picture, shape = self._picture, (bottom - top, self._size[1], self._side)
         if isinstance(picture, YuvPlanes):
             return [cell_means(picture.buffers[0].reshape(self._size[0], -1)[top:bottom], *shape)]

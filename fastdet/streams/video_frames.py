@@ -74,7 +74,7 @@ def watch(
     """The feeds' frames as soon as each is detected. While none comes, it gives None."""
     for feed in feeds:
         # A CUDA graph is recorded before the first result. An iterator's CUDA calls would spoil it.
-        feed.skips_still, feed.is_paused = skip_still, predictor.engine.has_graphs
+        feed.skips_still, feed.waits_for_first_result = skip_still, predictor.engine.has_graphs
     if all(feed.is_camera for feed in feeds) and not predictor.options.tile:
         # A GPU would fill a larger batch with copies.
         predictor.batch_size = min(predictor.batch_size, len(feeds))

@@ -13,7 +13,7 @@ _Item = TypeVar("_Item")
 Producer = Generator[_Item | None, None, None]
 """A None is not passed on. It only gives the thread a chance to stop."""
 Weigh = Callable[[Any], float]
-"""How much of a channel's room an item takes: usually 1, and more if it is large."""
+"""How much of a channel's room an item takes: usually 1, more if large, and less if tiny."""
 
 _PATIENCE = 0.02
 

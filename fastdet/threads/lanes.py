@@ -33,7 +33,7 @@ def lane_count() -> int:
 
 
 def even_parts(count: int, size: int, lanes: int) -> list[slice]:
-    """`count` items in parts of up to `size`, in rounds whose parts end together on the `lanes`."""
+    """Slices of at most `size` of `count` items, so that every lane gets nearly the same total."""
     if count <= size * lanes:  # A second round would cost more than it evens out.
         return [slice(start, start + size) for start in range(0, count, size)]
     each, rest = divmod(count, lanes)

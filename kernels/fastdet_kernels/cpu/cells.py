@@ -31,7 +31,7 @@ def cell_means(plane: Array, height: int, width: int, side: int) -> Array:
     """
     rows, columns, halvings = -(-height // side), -(-width // side), int(np.log2(side))
     means = np.empty((rows, columns), np.uint8)
-    sums = np.empty((2, columns * side + 1 & -2), np.uint16)
+    sums = np.empty((2, columns * side), np.uint16)
     for row in range(rows):
         top, line = min(row * side, height - side), sums[0]
         line[:] = 0
@@ -44,7 +44,7 @@ def cell_means(plane: Array, height: int, width: int, side: int) -> Array:
         # Two neighbours are one 32-bit word, so that adding them needs no shuffle.
         for halving in range(halvings):
             pairs, line = line.view(np.uint32), sums[1 - halving % 2]
-            for x in range(columns * side >> halving + 1):
+            for x in range((columns * side) >> (halving + 1)):
                 line[x] = np.uint16(pairs[x]) + np.uint16(pairs[x] >> 16)
         out, half = means[row], np.uint16(side * side // 2)
         for x in range(columns):
@@ -77,7 +77,9 @@ def compare_cells(old: Array, new: Array) -> Change:
                 sums[x] -= np.int32(after[x]) - np.int32(before[x])
         most = np.int32(0)
         for x in range(len(sums) - PATCH + 1):
-            patch = np.int32(sums[x] + sums[x + 1] + sums[x + 2] + sums[x + 3])
+            patch = np.int32(0)
+            for column in range(PATCH):
+                patch = np.int32(patch + sums[x + column])
             most = max(most, np.int32(abs(patch)))
         in_a_patch = max(in_a_patch, int(most))
     variance = squares / old.size - (total / old.size) ** 2
