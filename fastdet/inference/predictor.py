@@ -48,9 +48,11 @@ class Predictor:
         return max(self.model.input.size) if self.options.reduce_jpeg else None
 
     def shrinks_notably(self, size: tuple[int, int]) -> bool:
-        """Whether the network sees a picture of this size too small to find its small objects."""
-        tile, sides = self.options.tile, zip(size, self.model.input.size, strict=True)
-        return any(min(side, tile or side) > NOTABLE_SHRINKING * seen for side, seen in sides)
+        """Whether a picture of this size is seen only whole, and too small for small objects."""
+        if self.options.tile and max(size) > self.options.tile:
+            return False
+        sides = zip(size, self.model.input.size, strict=True)
+        return any(side > NOTABLE_SHRINKING * seen for side, seen in sides)
 
     def stage(self, picture: Source) -> Staged:
         """What can be done for one picture alone."""

@@ -96,5 +96,5 @@ def shrinking_hint(pictures: int) -> str:
     """What to tell a user about so many pictures that the network saw too small."""
     return (
         f"{pictures:,} picture{'s' * (pictures != 1)} shrunk more than {NOTABLE_SHRINKING} times, "
-        "so try --tile 640 or less for small objects"
+        "so try --tile 640 for small objects"
     )
