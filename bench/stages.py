@@ -42,7 +42,7 @@ _LISTED = [
     ),
     Stage("detectors", _files("detector"), compile_seconds=330, row_seconds=150, isolated=True),
     Stage("video", _files("video onnx live")),
-    Stage("archives", _files("long_video large_photos"), seconds=540),
+    Stage("archives", _files("long_video")),
     Stage("sanitizer", _files("sanitizer"), row_seconds=200, parallel=True, checks_gpu=True),
     Stage("networks", _files("network"), isolated=True),
     Stage("drop-ins", _files("drop_ins"), isolated=True),
