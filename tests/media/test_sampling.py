@@ -215,7 +215,7 @@ def test_headers_that_change_in_a_group_that_is_passed_over(tmp_path):
                     copy = av.Packet(parameter_sets(header) * (not index) + bytes(packet))
                     copy.pts = copy.dts = packet.pts + number * video.duration
                     copy.time_base, copy.is_keyframe = packet.time_base, packet.is_keyframe
-                    copy.stream = stream
+                    copy.stream, copy.duration = stream, packet.duration
                     joined.mux(copy)
     every = described(read(path)[0])
     assert (len(every), described(read(path, stride=55)[0])) == (60, every[::55])
