@@ -50,6 +50,10 @@ class Journal:
     def finished(self) -> bool:
         return self.path == self._final
 
+    def last_frame(self) -> int:
+        """The frame number of the last record, or -1 if there is none."""
+        return self.record(self.count)["frame"] if self.count else -1
+
     def record(self, number: int) -> Record:
         """The record on the line of this number, counting from 1."""
         with naming(self.path), self.path.open("rb") as file:

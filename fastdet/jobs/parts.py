@@ -17,6 +17,7 @@ from dataclasses import dataclass
 from itertools import chain
 from operator import itemgetter
 from pathlib import Path
+from typing import NamedTuple
 
 from fastdet.files import naming, remove
 from fastdet.jobs.folder import OutputFolder
@@ -92,11 +93,15 @@ def cut_videos(sources: Iterable[Source]) -> list[Source]:
     return list(dict.fromkeys(x.whole for x in sources if isinstance(x, Part)))
 
 
-def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Counter[RecordCounts]:
-    """Move the parts' records to the video's journal, as far as each continues the one before.
+class Joined(NamedTuple):
+    last_frame: int
+    """That of the video's journal after the join, or -1 if it is empty."""
+    discarded: Counter[RecordCounts]
+    """The records that this job's parts counted, and that did not join up."""
 
-    Returns the records that this job's parts counted, and that are now thrown away.
-    """
+
+def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Joined:
+    """Move the parts' records to the video's journal, as far as each continues the one before."""
     first, *others = _journal_paths(folder, video, entry)
     parts = list(map(Journal, others))
     with closing(Journal(first)) as journal:
@@ -104,30 +109,28 @@ def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Count
             stop_if_interrupted()
             if journal.count and part.count and not journal.finished:
                 _continue_with(journal, part)
-    discarded = Counter[RecordCounts]()
+    last_frame, discarded = journal.last_frame(), Counter[RecordCounts]()
     if isinstance(video, CutVideo) and not journal.finished:
-        discarded.update(map(RecordCounts.of, _unjoined_records(video, entry, journal, parts)))
+        discarded.update(map(RecordCounts.of, _unjoined_records(video, entry, last_frame, parts)))
     entry.cuts = []
     folder.save_entry(video, entry)
     _remove_parts(folder, video)
-    return discarded
+    return Joined(last_frame, discarded)
 
 
 def _unjoined_records(
-    video: CutVideo, entry: SourceEntry, journal: Journal, parts: Sequence[Journal]
+    video: CutVideo, entry: SourceEntry, last_frame: int, parts: Sequence[Journal]
 ) -> Iterator[Record]:
-    """What this job's parts recorded after the `journal`'s end, without the frames they share."""
-    kept = journal.record(journal.count)["frame"] if journal.count else -1
+    """What this job's parts recorded after `last_frame`, without the frames that they share."""
     ends = [*(frame for frame, _ in entry.cuts[1:]), math.inf]
     for part, earlier, end in zip(parts, video.earlier_records[1:], ends, strict=False):
-        if part.count and end > kept:
-            yield from (x for x in part.records(earlier) if kept < x["frame"] <= end)
+        if part.count and end > last_frame:
+            yield from (x for x in part.records(earlier) if last_frame < x["frame"] <= end)
 
 
 def is_complete(journal: Journal, until: Position | None) -> bool:
     """Whether a part's journal has the first frame past `until`, or else the video's last one."""
-    last = journal.record(journal.count)["frame"] if journal.count else -1
-    return journal.finished or bool(until and last > until.frame)
+    return journal.finished or bool(until and journal.last_frame() > until.frame)
 
 
 def _continue_with(journal: Journal, part: Journal) -> None:

@@ -59,7 +59,7 @@ class RollingFiles:
                 self._finish()
             for latest in sorted(self._folder.glob("*.jsonl"))[::-1]:
                 if (journal := Journal(latest)).count:
-                    self.next_frame = journal.record(journal.count)["frame"] + 1
+                    self.next_frame = journal.last_frame() + 1
                     break
             try:
                 yield self

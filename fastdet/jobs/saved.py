@@ -172,9 +172,7 @@ class _SavedVideo(_Saved):
     def _claim(self) -> SourceEntry:
         entry = super()._claim()
         if entry.cuts or os.path.exists(self._folder.parts_folder(self.source)):  # noqa: PTH110
-            self.discarded = join_parts(self._folder, self.source, entry)
-            if (joined := Journal(self._records)).count:
-                self.counted_until = joined.record(joined.count)["frame"]
+            self.counted_until, self.discarded = join_parts(self._folder, self.source, entry)
         return entry
 
     def _remove_useless_pieces(self) -> None:
