@@ -1,5 +1,6 @@
 """Finding, reading and writing users' files, with errors that name the file and the cause."""
 
+import errno
 import hashlib
 import os
 import re
@@ -123,3 +124,8 @@ def read_text(path: Path, max_mib: int) -> str:
                 f"{path}, line {line}: expected UTF-8 text, got byte "
                 f"{error.object[error.start]:#04x}. If this is a text file, save it as UTF-8"
             ) from error
+
+
+def is_disk_full(error: FastdetError) -> bool:
+    """Whether `naming` raised `error` for a lack of space or quota."""
+    return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)

@@ -5,13 +5,13 @@ import shutil
 from collections import deque
 from collections.abc import Generator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import BinaryIO
 
 from fastdet.files import naming
 from fastdet.jobs.paths import unfinished
-from fastdet.jobs.records import Record, json_line, parse_record
+from fastdet.jobs.records import Record, is_whole_line, json_line, parse_record
 from fastdet_kernels.errors import FastdetError
 
 _STILL_ENDING = b'"still": true}\n'
@@ -37,8 +37,7 @@ class Journal:
                 return
             with self.path.open("rb") as file:
                 size = 0
-                # A power cut can leave a stretch of zeros.
-                while (line := file.readline()).endswith(b"\n") and b"\0" not in line:
+                for line in takewhile(is_whole_line, file):
                     if not line.endswith(_STILL_ENDING):
                         self.before_last_detected = self.count
                         self._size_before_last_detected = size

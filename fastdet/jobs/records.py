@@ -73,6 +73,11 @@ def json_line(record: Record) -> str:
     return _encode(record) + "\n"
 
 
+def is_whole_line(line: bytes) -> bool:
+    """A kill can cut a journal's last line short, and a power cut can leave a stretch of zeros."""
+    return line.endswith(b"\n") and b"\0" not in line
+
+
 def parse_record(path: Path, number: int, line: bytes) -> Record:
     try:
         record: Record = json.loads(line)

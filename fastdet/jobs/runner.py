@@ -1,10 +1,10 @@
 """Running sources through the pipeline into their results. A bad one does not stop the rest."""
 
-import errno
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
+from fastdet.files import is_disk_full
 from fastdet.inference.predictor import Predictor
 from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.interrupts import stop_if_interrupted
@@ -203,6 +203,6 @@ class Runner:
 
 
 def _unless_disk_is_full(error: FastdetError) -> FastdetError:
-    if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         raise FastdetError(f"{error}. Make room, and run the same command to go on") from error
     return error

@@ -1,6 +1,5 @@
 """Pixels from the sources: thumbnails, crops and clips. Decoding imports PyTorch, so it is lazy."""
 
-import errno
 import math
 import os
 import re
@@ -14,7 +13,7 @@ from typing import TYPE_CHECKING
 import cv2
 import numpy as np
 
-from fastdet.files import replacing, write_whole
+from fastdet.files import is_disk_full, replacing, write_whole
 from fastdet.jobs.ledger import digest_of
 from fastdet.jobs.paths import with_ending
 from fastdet.jobs.records import Record
@@ -55,7 +54,7 @@ def failing_alone(
     try:
         yield
     except FastdetError as error:
-        if getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+        if is_disk_full(error):
             raise
         # A page is sent to others, so it does not tell where the file is.
         problem = str(error).rpartition(f"{source.name.name}: ")[2]

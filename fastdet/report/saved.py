@@ -17,7 +17,7 @@ from fastdet.files import naming, read_lines, read_text
 from fastdet.jobs import ledger
 from fastdet.jobs.fingerprint import Fingerprint
 from fastdet.jobs.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, with_ending
-from fastdet.jobs.records import Record, parse_record, read_records
+from fastdet.jobs.records import Record, is_whole_line, parse_record, read_records
 from fastdet.jobs.sources import Report, SourceError
 from fastdet.jobs.stored import Stored, stored_in, superseded
 from fastdet.media.choice import FrameChoice
@@ -221,8 +221,7 @@ def _record_files(folder: Path) -> Iterator[Path]:
 def _unfinished_records(file: Path) -> Iterator[Record]:
     """The whole lines of a file that a job may still be writing, or may have just renamed."""
     with naming(file), (file if file.exists() else file.with_suffix("")).open("rb") as lines:
-        whole = takewhile(lambda line: line.endswith(b"\n") and b"\0" not in line, lines)
-        for number, line in enumerate(whole, 1):
+        for number, line in enumerate(takewhile(is_whole_line, lines), 1):
             yield parse_record(file, number, line)
 
 
