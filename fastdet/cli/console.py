@@ -30,10 +30,6 @@ def print_result(text: str) -> None:
         raise FastdetError(f"standard output: {error.strerror}") from error
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
-
-
 class _Speed(progress.ProgressColumn):
     def render(self, task: progress.Task) -> str:
         return f"{task.speed or 0:,.1f} frames/s"

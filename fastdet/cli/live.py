@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
 
-from fastdet.cli.console import Reporter, counted, print_result
+from fastdet.cli.console import Reporter, print_result
 from fastdet.cli.run import Request
 from fastdet.cli.summary import summary
 from fastdet.jobs.drawn import draw_record
@@ -20,6 +20,7 @@ from fastdet.jobs.tally import Tally
 from fastdet.loading import load
 from fastdet.streams.feeds import open_feeds
 from fastdet.streams.video_frames import VideoFrame, watch
+from fastdet.wording import counted
 from fastdet_kernels.errors import FastdetError
 
 

@@ -10,6 +10,7 @@ from typer import Argument, BadParameter, Option
 
 from fastdet.cli import flags
 from fastdet.options import Format
+from fastdet.wording import counted
 
 if TYPE_CHECKING:
     from fastdet.cli.console import Reporter
@@ -140,8 +141,6 @@ def _select(
 
 
 def _summary(page: "Page", has_lines: bool) -> str:
-    from fastdet.cli.console import counted
-
     places = [counted(len(page.videos), "video")] if page.videos else []
     if page.photos:
         places.append(f"{counted(page.photos, 'photo')} ({page.empty_photos:,} empty)")

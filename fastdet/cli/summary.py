@@ -3,10 +3,10 @@
 from collections import Counter
 from pathlib import Path
 
-from fastdet.cli.console import counted
 from fastdet.inference.tiles import shrinking_hint
 from fastdet.jobs.folder import Leftovers
 from fastdet.jobs.tally import Tally
+from fastdet.wording import counted
 
 _MOST_NAMED = 20
 

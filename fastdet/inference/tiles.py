@@ -9,6 +9,7 @@ import numpy as np
 from fastdet.detections import Detections
 from fastdet.media.images import Picture
 from fastdet.options import DetectOptions
+from fastdet.wording import counted
 from fastdet_kernels.cpu.voting import vote
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.yuv import YuvImage
@@ -95,6 +96,6 @@ def joined(
 def shrinking_hint(pictures: int) -> str:
     """What to tell a user about so many pictures that the network saw too small."""
     return (
-        f"{pictures:,} picture{'s' * (pictures != 1)} shrunk more than {NOTABLE_SHRINKING} times, "
+        f"{counted(pictures, 'picture')} shrunk more than {NOTABLE_SHRINKING} times, "
         "so try --tile 640 for small objects"
     )
