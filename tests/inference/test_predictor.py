@@ -53,7 +53,7 @@ class Pictures(FrameSource):
 
 
 @pytest.fixture
-def with_graphs(tmp_path, few_programs, monkeypatch):
+def with_graphs(tmp_path, few_programs, monkeypatch, use_threads):
     """A detector on real graphs where there is a GPU, and on a GPU's network everywhere."""
     monkeypatch.setattr(
         Graph, "prepare", lambda x, device, dtype, _: x.to(device).with_triton(dtype)
@@ -71,10 +71,8 @@ def with_graphs(tmp_path, few_programs, monkeypatch):
             )
         return detector
 
-    torch_threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    yield load
-    torch.set_num_threads(torch_threads)
+    use_threads(1)
+    return load
 
 
 @pytest.fixture
@@ -83,11 +81,8 @@ def detector(tmp_path):
 
 
 @pytest.fixture
-def four_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(4)
-    yield
-    torch.set_num_threads(before)
+def four_threads(use_threads):
+    use_threads(4)
 
 
 @pytest.mark.gpu

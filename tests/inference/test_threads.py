@@ -18,11 +18,8 @@ GRAPH = graph_of(16, (conv(16, 96, size=3), (IMAGE,)), (conv(96, 160, "mish", 3)
 
 
 @pytest.fixture
-def twelve_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(12)
-    yield
-    torch.set_num_threads(before)
+def twelve_threads(use_threads):
+    use_threads(12)
 
 
 def test_parts_keep_their_order_and_may_be_nested():
