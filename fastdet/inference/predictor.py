@@ -48,7 +48,7 @@ class Predictor:
         return max(self.model.input.size) if self.options.reduce_jpeg else None
 
     def shrinks_notably(self, size: tuple[int, int]) -> bool:
-        """Whether a picture of this size is seen only whole, and too small for small objects."""
+        """Whether a picture of this size gets no tiles, and shrinks so far that tiles may help."""
         if self.options.tile and max(size) > self.options.tile:
             return False
         sides = zip(size, self.model.input.size, strict=True)
@@ -114,7 +114,8 @@ class Predictor:
             try:
                 if pads and engine.has_graphs:
                     size = self._padded_size(size, record)
-                    if record == "now" and 0 < self.short_size < size:  # There is no later chance.
+                    if record == "now" and 0 < self.short_size < size:
+                        # A job records graphs only at its first batch, so the short one is due too.
                         few = part.part(slice(self.short_size))
                         engine.in_safe_precision(
                             partial(self._detect, few, self.short_size, record)

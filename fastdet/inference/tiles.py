@@ -69,7 +69,7 @@ def cropped(picture: Picture | YuvImage, rect: Rect) -> Picture | YuvImage:
 
 
 def for_each_tile(options: DetectOptions) -> DetectOptions:
-    """The looser options under which tiles find what `joined` needs to keep to `options`."""
+    """Looser options for running the tiles. `joined` then applies `options` to the picture."""
     most = options.max_det and max(options.max_det, _FEWEST_SLOTS)
     return replace(options, conf=options.conf * _LOWEST_VOTE, max_det=most)
 

@@ -22,8 +22,8 @@ class Journal:
 
     Attributes:
         count: The number of records, including those that wait for `flush`.
-        before_last_detected: How many of those that it was opened with precede the last one that
-            is not still.
+        before_last_detected: The number of records before the last one that is not still, as
+            the file was when it was opened.
     """
 
     def __init__(self, path: Path) -> None:

@@ -42,7 +42,7 @@ class CutVideo(Source):
     """A video that is to run after its parts."""
 
     earlier_records: tuple[int, ...]
-    """How many records each part had before this job."""
+    """For each part, how many records of earlier jobs it keeps."""
 
 
 @dataclass(frozen=True, kw_only=True)

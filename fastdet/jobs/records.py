@@ -32,7 +32,7 @@ class Record(TypedDict):
 
 
 class RecordCounts(NamedTuple):
-    """As much of a record as a job's summary counts."""
+    """The facts of one record that a job's summary adds up."""
 
     objects: int
     size: tuple[int, int]

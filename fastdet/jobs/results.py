@@ -28,7 +28,7 @@ class Results:
         after: The frame to go on after.
         until: Reading ends with the first frame whose number is above this.
         counted_until: The last frame that the video's parts recorded and counted, or -1.
-        discarded: The records that its parts counted too, and that are to be made again.
+        discarded: The records that the video's parts counted, but that have to be made again.
         stored: An earlier run's records of the first frames to come, which need no detection.
         draws: `write` wants the annotated picture.
     """

@@ -103,7 +103,7 @@ def read_pictures(
 def read_picture(
     file: StrPath | Encoded, value_range: ValueRange | None = None, least_side: int | None = None
 ) -> Picture:
-    """The only one of `read_pictures`."""
+    """As `read_pictures`, for a file of one page. A file of several pages is an error."""
     pages = read_pictures(file, value_range, least_side)
     picture = next(pages)
     if next(pages, None) is not None:

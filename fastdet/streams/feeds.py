@@ -65,9 +65,8 @@ class Feed(FrameSource):
         self._shots, self._choice = shots, choice
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._waiting: Shot | None = None
-        self._has_ended = self._is_under_way = self._has_given_frames = (
-            self.waits_for_first_result
-        ) = False
+        self._has_ended = self._is_under_way = self._has_given_frames = False
+        self.waits_for_first_result = False
 
     def received(self) -> None:
         """Say that a result of this feed has left the pipeline."""

@@ -25,6 +25,7 @@ _SECONDS_FOR_A_BATCH = 2.0
 _LIVE_PATIENCE = 0.003
 # Still frames without pixels cost little to queue, so decoders go on while the model is busy.
 _STILL_FRAMES_AHEAD = 512
+# On a GPU, a batch of up to one part in so many of the full size is padded only that far.
 _SHORT_BATCHES_IN_A_FULL_ONE = 8
 
 

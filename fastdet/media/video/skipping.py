@@ -28,7 +28,7 @@ class LostCount(Exception):
 
 
 class Start(NamedTuple):
-    """What the first frame of a whole decoding says."""
+    """The timestamp and orientation of a video's first frame."""
 
     pts: int
     orientation: Orientation
@@ -54,14 +54,15 @@ class CountGuard:
         place = _NAL_LENGTH_FIELDS.get(name)
         has_lengths = place and len(header) > place and header[0] == 1
         self._length_bytes = (header[place or 0] & 3) + 1 if has_lengths else 0
-        self._has_edit_list, self._latest = video.is_a("mov"), -math.inf
+        self._may_have_edit_list, self._last_dts = video.is_a("mov"), -math.inf
         self._is_compressed = name != "rawvideo"
         self._drops_bad_frames = name == "av1"  # Other decoders conceal the damage.
 
     def doubts(self, packet: Packet) -> bool:
+        """Whether counting packets may give wrong frame numbers from this packet on."""
         # Where an edit list's parts meet, packets overlap, and the decoder may drop good ones.
-        steps_back = self._has_edit_list and (packet.dts or 0) < self._latest
-        self._latest = packet.dts or 0
+        steps_back = self._may_have_edit_list and (packet.dts or 0) < self._last_dts
+        self._last_dts = packet.dts or 0
         is_odd = packet.pts is None or packet.is_corrupt or packet.has_sidedata("new_extradata")
         has_hole = self._drops_bad_frames and _EMPTY_SECTOR in bytes(packet)
         return steps_back or is_odd or has_hole or self._is_overwritten(memoryview(packet))

@@ -67,6 +67,7 @@ def _area(a: _Corners) -> float:
 
 @compiled
 def _cut_sides(found: _Sightings, box: _Corners, view_id: int) -> tuple[bool, bool, bool, bool]:
+    """Which of the left, top, right and bottom of `box` lie at an inner edge of the view."""
     picture, view, margin = _rect(found.views, 0), _rect(found.views, view_id), found.margin
     return (
         view[0] > picture[0] and box[0] < view[0] + margin,
@@ -104,7 +105,10 @@ def _free_rows(found: _Sightings, view: int, class_id: int) -> list[int]:
 def _next_member(
     found: _Sightings, class_id: int, box: _Corners, seen: _Corners, votes: Array
 ) -> int:
-    """The best box of a view without a vote that agrees with `box` within `seen`, or -1."""
+    """The row of a box that matches the group's `box`, from a view that has not voted, or -1.
+
+    `seen` bounds the views of the group's members. Boxes are compared only within it.
+    """
     candidates = _tiles_touching(box, found.views)
     candidates.append(0)
     for view in candidates:
@@ -155,6 +159,7 @@ def _gather(found: _Sightings, leader: int, votes: Array) -> tuple[_Corners, boo
 
 @compiled
 def _score(found: _Sightings, box: _Corners, is_complete: bool, votes: Array, best: float) -> float:
+    """A group's score, from each view's vote and the `best` of them. 0 drops the group."""
     if not _area(box):  # The sides of boxes that hardly overlap can cross.
         return 0.0
     weights = _weight(0, box, found.views)
