@@ -31,12 +31,12 @@ def demo(
         for ending in ".jsonl", ".drawn.mp4":  # Or a second demo would have no work to time.
             with naming(out):
                 Path(f"{clip}{ending}").unlink(missing_ok=True)
-        next(detector.video(clip, end=1.5))  # So that the speed shown is not the compiler's.
+        next(detector.video(clip, end=1.5))  # Compiling, tuning and recording are not timed.
         request = Request(
             sources=[str(clip)], model={"model": "markers"}, devices=[device],
             out=out, draw=True, overwrite=True,
         )  # fmt: skip
-        frames, seconds = run_detection(request, reporter)
+        frames, seconds = run_detection(request, reporter, detector)
         everything = Selection(SavedResults(out, reporter.fail))
         build_report(everything, out / "report", ReportOptions(), reporter)
         print_result(

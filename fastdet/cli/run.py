@@ -72,14 +72,16 @@ class Request:
         return bool(self.ray) or len(self.devices) > 1
 
 
-def run_detection(request: Request, reporter: Reporter) -> tuple[int, float]:
-    """Returns the images and frames done, and the seconds that they took."""
+def run_detection(
+    request: Request, reporter: Reporter, detector: Detector | None = None
+) -> tuple[int, float]:
+    """The images and frames done, and their seconds. A `detector` spares loading the model."""
     check_installed(request.format)
     with ExitStack() as stack:
         # Where others do the work, this process only checks the model.
         checking: dict[str, Any] = {"device": "cpu", "backend": "auto"}
         place = checking if request.is_shared else {"device": request.devices[0]}
-        detector = load(**request.model | place)
+        detector = detector or load(**request.model | place)
         options = request.options_for(detector)
         if request.ray:
             stack.enter_context(cluster.connected(request.ray))
