@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fastdet_kernels.gpu.launch import ceil_div, launch_options, on_device
+from fastdet_kernels.gpu.launch import ceil_div, dispatch, launch_options, on_device
 
 ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "swish", "mish")
 LARGEST_WINDOW = 13
@@ -163,7 +163,7 @@ def _normalise_kernel(
     x = _finish(tl.load(values_ptr + offset, mask=live, other=0.0), bias, ACTIVATION)
     tl.store(values_ptr + offset, x, mask=live)
     squares = tl.sum(tl.where(used, x * x, 0.0), 1)[:, None]
-    length = tl.exp2(0.5 * tl.log2(squares))  # The emulator that checks compiled code has no sqrt.
+    length = tl.sqrt(squares)
     scale = tl.load(scale_ptr + channel, mask=used, other=0.0)
     tl.store(out_ptr + offset, x * (1.0 / (length + epsilon)) * scale, mask=live)
 
@@ -183,7 +183,8 @@ def _launch(
     if count > 2**31 - _VECTORS.value:
         raise torch.OutOfMemoryError("too many activations for one launch")
     with on_device(values.device):
-        kernel[(ceil_div(count, _VECTORS.value),)](
+        dispatch(
+            kernel, (ceil_div(count, _VECTORS.value),),
             values, bias, out, slot, count, channels // vector, slot_step // vector,
             ACTIVATIONS.index(activation), vector, *more, **launch_options(),
         )  # fmt: skip
@@ -228,7 +229,8 @@ def normalising_epilogue(
     lanes, cells = triton.next_power_of_2(channels), values.numel() // channels
     block = max(1, 4096 // lanes)
     with on_device(values.device):
-        _normalise_kernel[(ceil_div(cells, block),)](
+        dispatch(
+            _normalise_kernel, (ceil_div(cells, block),),
             values, bias, scale, out, cells, channels, epsilon,
             ACTIVATIONS.index(activation), block, lanes, **launch_options(),
         )  # fmt: skip

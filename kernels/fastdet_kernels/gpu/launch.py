@@ -2,15 +2,22 @@
 
 import threading
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
+from triton.runtime import driver
 
 # In a whole grid: enough to fill the largest cards several times. For one image: about as many as
 # run at once, so that a grid with nothing to do ends quickly.
 _PROGRAMS, _PROGRAMS_PER_IMAGE = 2048, 256
 _ALREADY_CURRENT = nullcontext()
+OLDEST_CAPABILITY = 75
+# Two threads that first use a kernel together would each compile it, or launch it half loaded.
+_DISPATCHING = threading.RLock()
+# Triton unloads a kernel that is freed. Plans and CUDA graphs go on using its bare handle.
+_LOADED: set[Any] = set()
 
 
 def launch_options(registers: int = 128, **more: object) -> dict[str, object]:
@@ -25,6 +32,13 @@ def on_device(device: torch.device) -> AbstractContextManager[object]:
     if device.index is None or device.index == torch.cuda.current_device():
         return _ALREADY_CURRENT
     return torch.cuda.device(device)
+
+
+def dispatch(kernel: Any, grid: tuple[int, ...], *arguments: Any, **options: Any) -> Any:
+    """`kernel[grid](...)`, from any thread. The compiled kernel is returned, and stays loaded."""
+    with _DISPATCHING:
+        _LOADED.add(compiled := kernel[grid](*arguments, **options))
+    return compiled
 
 
 def striding_grid(batch: int, most_items: int, fewest_programs: int = 1) -> tuple[int, int]:
@@ -61,4 +75,9 @@ def probe(device: torch.device) -> None:
             "Triton needs a CUDA device, or TRITON_INTERPRET=1 set before Python starts"
         )
     with on_device(device):
-        _probe_kernel[(1,)](torch.empty(1, dtype=torch.int32, device=device))
+        target = None if INTERPRETED else driver.active.get_current_target()
+        if target and target.backend == "cuda" and target.arch < OLDEST_CAPABILITY:
+            raise RuntimeError(
+                f"the kernels need sm_{OLDEST_CAPABILITY} or later, and this GPU is sm_{target.arch}"
+            )
+        dispatch(_probe_kernel, (1,), torch.empty(1, dtype=torch.int32, device=device))

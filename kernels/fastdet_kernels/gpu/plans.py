@@ -18,7 +18,7 @@ from torch import Tensor
 from triton.compiler import CompiledKernel
 from triton.runtime import driver
 
-from fastdet_kernels.gpu.launch import launch_options, on_device, round_up
+from fastdet_kernels.gpu.launch import dispatch, launch_options, on_device, round_up
 
 _Key = ParamSpec("_Key")
 _Plan = TypeVar("_Plan")
@@ -122,7 +122,7 @@ class LaunchPlan:
             }
         )
         kernels = [
-            x.kernel[x.grid](*x.pick((scratch, *per_call, None)), *x.fixed, **x.options)
+            dispatch(x.kernel, x.grid, *x.pick((scratch, *per_call, None)), *x.fixed, **x.options)
             for x in self.launches
         ]
         if all(isinstance(kernel, CompiledKernel) for kernel in kernels):  # Not if interpreted.

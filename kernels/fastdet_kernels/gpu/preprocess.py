@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet_kernels import sampling
-from fastdet_kernels.gpu.launch import ceil_div, launch_options, on_device
+from fastdet_kernels.gpu.launch import ceil_div, dispatch, launch_options, on_device
 from fastdet_kernels.gpu.upload import upload
 from fastdet_kernels.sampling import (
     DARKNET_STYLE,
@@ -186,7 +186,8 @@ def render(
     batch = empty_batch((len(table), padded, *size), style, dtype, table.device)
     tiles = ceil_div(size[0], _TILE_ROWS) * ceil_div(size[1], _TILE_COLUMNS)
     with on_device(table.device):
-        _preprocess_kernel[(len(table) * tiles,)](
+        dispatch(
+            _preprocess_kernel, (len(table) * tiles,),
             table, batch, *size, float(style.fill), 255 / style.white,
             channels, padded, style.bgr, style.planar, _TILE_ROWS, _TILE_COLUMNS,
             **launch_options(enable_fp_fusion=False),
