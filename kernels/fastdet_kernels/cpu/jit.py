@@ -1,6 +1,7 @@
 """Compiling loops, and handing tensors to them."""
 
 import hashlib
+import pickle
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
@@ -11,7 +12,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 import torch
-from numba.core.caching import FunctionCache
+from numba.core.caching import FunctionCache, IndexDataCacheFile
 from numba.extending import overload
 from numpy.typing import NDArray
 from torch import Tensor
@@ -29,20 +30,47 @@ def _digest_of_sources() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
+class _CheckedFiles(IndexDataCacheFile):  # type: ignore[misc]
+    """A function's cache files. Code that is damaged, or is another entry's, counts as missing."""
+
+    def save(self, key: Any, data: Any) -> None:
+        entry = self._dump((key, data))
+        try:
+            super().save(key, (hashlib.sha256(entry).digest(), entry))
+        except Exception:  # The disk is full, or a damaged index cannot be removed.
+            self._remove_index()
+
+    def load(self, key: Any) -> Any:
+        try:
+            digest, entry = super().load(key) or (None, b"")
+            # A block of zeros within machine code would unpickle, and crash when it is run.
+            if hashlib.sha256(entry).digest() == digest:
+                saved_key, data = pickle.loads(entry)
+                return data if saved_key == key else None
+        except Exception:  # Unpickling a torn file can raise anything.
+            self._remove_index()
+        return None
+
+    def _remove_index(self) -> None:
+        with suppress(OSError):
+            Path(self._index_path).unlink()
+
+
 class _OptionalCache(FunctionCache):  # type: ignore[misc]
-    """Numba's cache on disk. Where it cannot be written, as on a full disk, code runs uncached."""
+    """Numba's cache on disk. What cannot be read or written there is compiled again."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__(function)
+        stamp = self._impl.locator.get_source_stamp()
+        self._cache_file = _CheckedFiles(self.cache_path, self._impl.filename_base, stamp)
 
     def _index_key(self, signature: Any, codegen: Any) -> tuple[Any, ...]:
         """Numba watches only a function's own file, but the kernels are built from several."""
         return *super()._index_key(signature, codegen), _digest_of_sources()
 
     def save_overload(self, signature: Any, code: Any) -> None:
-        try:
+        with suppress(OSError):  # The folder cannot be made.
             super().save_overload(signature, code)
-        except OSError:
-            # The index is written first, and may now point to an older release's code.
-            with suppress(OSError):
-                Path(self._cache_file._index_path).unlink()
 
 
 def compiled(function: _Function) -> _Function:
