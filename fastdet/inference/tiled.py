@@ -1,8 +1,8 @@
 """A predictor that runs each picture as overlapping tiles."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import islice
+from threading import Lock
 from typing import TypeVar
 
 import torch
@@ -12,7 +12,7 @@ from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.predictor import Predictor
 from fastdet.inference.preprocess import Batch, Source, Staged
-from fastdet.inference.tiles import Rect, cropped, for_each_tile, joined, tiles_of
+from fastdet.inference.tiles import Rect, check_box_count, cropped, for_each_tile, joined, tiles_of
 from fastdet.media.images import Picture
 from fastdet.options import DetectOptions
 from fastdet_kernels.yuv import YuvImage
@@ -43,12 +43,23 @@ class TiledPredictor(Predictor):
         batch.wait_for_upload()
         layouts = [self._rects(size) for size in batch.sizes]
         tiles = [(x, rect) for x, own in zip(batch.kept, layouts, strict=True) for rect in own]
+        owners = [picture for picture, own in enumerate(layouts) for _ in own]
+        owners_in_batch, boxes, lock = dict[int, list[int]](), [0] * len(layouts), Lock()
 
         def batch_of(part: slice) -> Batch:
-            return Predictor.batch(self, [self._staged_tile(*tile) for tile in tiles[part]])
+            made = Predictor.batch(self, [self._staged_tile(*tile) for tile in tiles[part]])
+            owners_in_batch[id(made)] = owners[part]
+            return made
 
-        # Padding lets one CUDA graph serve the last, short batch of tiles too.
-        run = partial(self._retrying, record, pads or len(tiles) > self.batch_size)
+        def run(made: Batch) -> list[Detections]:
+            # Padding lets one CUDA graph serve the last, short batch of tiles too.
+            results = self._retrying(record, pads or len(tiles) > self.batch_size, made)
+            with lock:  # Boxes are counted as they come, so that too many never fill the memory.
+                for picture, result in zip(owners_in_batch.pop(id(made)), results, strict=True):
+                    boxes[picture] += len(result)
+                    check_box_count(boxes[picture], len(layouts[picture]))
+            return results
+
         found = iter(self._in_parts(batch_of, len(tiles), run))
         return [joined(list(islice(found, len(x))), x, self._picture_options) for x in layouts]
 

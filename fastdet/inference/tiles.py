@@ -23,6 +23,8 @@ MOST_TILES = 10_000
 _LOWEST_VOTE = 0.2
 # A tile keeps this many boxes whatever `max_det` is, because the vote may lower its best ones.
 _FEWEST_SLOTS = 1000
+# A picture's tiles may find so many boxes beyond `_FEWEST_SLOTS` each. Joining those takes seconds.
+_MOST_EXTRA_BOXES = 1_000_000
 # Past this, a network misses most of the objects that are small in a picture.
 NOTABLE_SHRINKING = 6
 
@@ -72,6 +74,16 @@ def for_each_tile(options: DetectOptions) -> DetectOptions:
     """Looser options for running the tiles. `joined` then applies `options` to the picture."""
     most = options.max_det and max(options.max_det, _FEWEST_SLOTS)
     return replace(options, conf=options.conf * _LOWEST_VOTE, max_det=most)
+
+
+def check_box_count(boxes: int, tiles: int) -> None:
+    """Refuse a picture whose tiles have found too many boxes to join."""
+    if boxes > (most := _MOST_EXTRA_BOXES + _FEWEST_SLOTS * tiles):
+        raise FastdetError(
+            f"tile: expected at most {most:,} boxes in the {tiles:,} tiles of a picture, and they "
+            f"hold more. Raise --conf, or give --max-det {_FEWEST_SLOTS} (in Python, conf and "
+            "max_det)"
+        )
 
 
 def joined(

@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -159,6 +161,22 @@ def test_a_list_mixes_large_and_small_pictures(detector):
 def test_max_det_keeps_the_best_of_the_whole_picture(detector, most):
     every = detector(PICTURE, tile=64).to_json()
     assert detector(PICTURE, tile=64, max_det=most).to_json() == every[:most]
+
+
+def test_too_many_boxes_are_refused_before_the_other_tiles_run(tmp_path, monkeypatch):
+    detector = fastdet.load(write_square_finder(tmp_path), size=(64, 64), device="cpu")
+    boxes = len(detector(PICTURE[:64, :64], conf=0))
+    monkeypatch.setattr("fastdet.inference.tiles._FEWEST_SLOTS", 1)
+    monkeypatch.setattr("fastdet.inference.tiles._MOST_EXTRA_BOXES", 10 * boxes)
+    assert all(detector([PICTURE] * 4, conf=0, tile=64))  # Each picture has the limit to itself.
+    large = np.tile(PICTURE, (12, 12, 1))
+    assert len(detector(large, conf=0, tile=64, max_det=1)) == 1
+    with (
+        mock.patch("fastdet.inference.tiled.cropped", wraps=cropped) as cut,
+        pytest.raises(FastdetError, match=r"at most [\d,]+ boxes .* Raise --conf"),
+    ):
+        detector(large, conf=0, tile=64)
+    assert 0 < cut.call_count < len(tiles_of(large.shape[:2], 64)) / 2
 
 
 def test_a_picture_that_fits_one_tile_is_detected_as_without_tiles(detector):

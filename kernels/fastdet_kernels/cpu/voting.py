@@ -93,12 +93,22 @@ def _tiles_touching(box: _Corners, views: Array) -> list[int]:
 
 
 @compiled
-def _free_rows(found: _Sightings, view: int, class_id: int) -> list[int]:
-    """The view's boxes of this class that no group has taken, best first."""
+def _best_match(found: _Sightings, view: int, class_id: int, box: _Corners, area: _Corners) -> int:
+    """The row of the view's best free box of this class that matches `box` within `area`, or -1."""
     start, stop = found.view_starts[view], found.view_starts[view + 1]
     ids = found.class_ids[start:stop]
     first, last = np.searchsorted(ids, class_id), np.searchsorted(ids, class_id + 1)
-    return [row for row in range(start + first, start + last) if not found.is_taken[row]]
+    ours, boxes = _shared(box, area), found.boxes
+    x, y = (ours[0] + ours[2]) / 2, (ours[1] + ours[3]) / 2
+    for row in range(start + first, start + last):
+        # A box that covers more than half of ours covers its centre, which is quicker to test.
+        reach = min(x - boxes[row, 0], y - boxes[row, 1], boxes[row, 2] - x, boxes[row, 3] - y)
+        if reach >= 0 and not found.is_taken[row]:
+            theirs = _shared(_rect(boxes, row), area)
+            overlap = _area(_shared(ours, theirs))
+            if overlap > _SAME_OBJECT * (_area(ours) + _area(theirs) - overlap):
+                return row
+    return -1
 
 
 @compiled
@@ -115,12 +125,9 @@ def _next_member(
         if votes[view]:
             continue
         shown_by_both = _shared(seen, _rect(found.views, view))
-        ours = _shared(box, shown_by_both)
-        for row in _free_rows(found, view, class_id):
-            theirs = _shared(_rect(found.boxes, row), shown_by_both)
-            overlap = _area(_shared(ours, theirs))
-            if overlap > _SAME_OBJECT * (_area(ours) + _area(theirs) - overlap):
-                return row
+        row = _best_match(found, view, class_id, box, shown_by_both)
+        if row >= 0:
+            return row
     return -1
 
 
