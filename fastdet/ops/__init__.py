@@ -9,6 +9,7 @@ from fastdet.ops.ssd import ssd_decode, ssd_detect
 from fastdet.ops.suppression import batched_nms, nms, padded_nms
 from fastdet.ops.ultralytics import non_max_suppression, non_max_suppression_v5
 from fastdet.ops.yolo import yolo_decode, yolo_detect
+from fastdet.threads.cores import fit_torch_to_quota
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.sampling import InputStyle
 from fastdet_kernels.settings import NmsSettings
@@ -36,3 +37,5 @@ __all__ = [
     "yolo_decode",
     "yolo_detect",
 ]
+
+fit_torch_to_quota()  # Whatever part of fastdet runs PyTorch imports this package first.

@@ -1,6 +1,5 @@
 """Generators that run ahead in threads, through bounded channels, and all stop together."""
 
-import os
 import threading
 import weakref
 from collections.abc import Callable, Generator, Iterable, Iterator
@@ -8,6 +7,7 @@ from contextlib import closing
 from typing import Any, Self, TypeVar
 
 from fastdet.threads.channel import Channel
+from fastdet.threads.cores import usable_cores as usable_cores
 
 _Item = TypeVar("_Item")
 Producer = Generator[_Item | None, None, None]
@@ -16,10 +16,6 @@ Weigh = Callable[[Any], float]
 """How much of a channel's room an item takes: usually 1, more if large, and less if tiny."""
 
 _PATIENCE = 0.02
-
-
-def usable_cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 class _Stopped(Exception):
