@@ -12,7 +12,7 @@ import fastdet
 from bench.inputs import DEVICE, TRAINED, photos
 from bench.scratch import made_once
 from bench.videos import command, decode_only, encode, street_frames
-from fastdet import FastdetError, ops
+from fastdet import ops
 from fastdet.models.onnx.runtime import onnx_runtime
 from tests.compat.real_ultralytics import offline_ultralytics, real_non_max_suppression, seeded_yolo
 
@@ -35,7 +35,7 @@ def seeded_export(path):
 
 def model_only(path, detector):
     """ONNX Runtime on input that is ready. It is timed in each way of using the cores."""
-    runtime, cores = onnx_runtime(DEVICE), torch.get_num_threads()
+    runtime, cores = onnx_runtime(), torch.get_num_threads()
     if DEVICE.type == "cuda":
         batch = torch.rand(detector.batch_size, 3, *detector.size, device=DEVICE)
         run = detector.model.network.prepare(detector.device, batch.dtype, False).run
@@ -76,10 +76,11 @@ def best_scores(path):
 @pytest.mark.parametrize("name", ["yolo11n", "yolox-nano"])
 def test_onnx_video(race, model_folder, tmp_path, name, size, contender):
     photos(0)  # Skips the row where the reference data is absent.
-    try:
-        onnx_runtime(DEVICE)
-    except FastdetError as error:
-        pytest.skip(str(error))
+    if (
+        DEVICE.type == "cuda"
+        and "CUDAExecutionProvider" not in onnx_runtime().get_available_providers()
+    ):
+        pytest.skip("needs onnxruntime-gpu")
     case, out = f"{name}, {FRAMES} frames at {size}", tmp_path / "out"
     if name == "yolox-nano":
         if contender == "Ultralytics":

@@ -63,14 +63,14 @@ class Detector:
     ) -> None:
         model = replace(model, decoder=model.decoder.to(device))
         self.model, self.names, self.size = model, model.names, model.input.size
-        self.device, self.precision, self.backend = device, precision, backend
+        self.device, self.backend = device, backend
         self._engine = Engine(model, device, precision, backend, cuda_graphs)
-        self._cuda_graphs = cuda_graphs
+        self.cuda_graphs = cuda_graphs
         self.batch_size = model.batch_size or self._engine.default_batch_size()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # The engine's locks, graphs and packed weights are made afresh.
-        arguments = self.model, self.device, self.precision, self.backend, self._cuda_graphs
+        arguments = self.model, self.device, self.precision, self.backend, self.cuda_graphs
         return Detector, arguments, {"batch_size": self.batch_size}
 
     def __repr__(self) -> str:
@@ -193,6 +193,11 @@ class Detector:
         if any(map(is_feed, named)):
             return detect_feeds(predictor, open_feeds(named, choice, warnings.warn), skip_still)
         return detect_videos(predictor, list(map(Path, named)), choice, workers, skip_still)
+
+    @property
+    def precision(self) -> Precision:
+        """The network's precision. It becomes fp32 if a lower one keeps overflowing."""
+        return self._engine.precision
 
     @property
     def graph_replays(self) -> int:

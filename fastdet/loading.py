@@ -12,14 +12,15 @@ from torch import nn
 from fastdet import catalogue
 from fastdet.detector import Detector
 from fastdet.files import StrPath
-from fastdet.inference.engine.devices import choose_device, choose_precision
+from fastdet.inference.engine.devices import choose_precision
+from fastdet.inference.placement import find_device, place
+from fastdet.inference.verdicts import Route
 from fastdet.models.darknet import load_darknet
 from fastdet.models.model import Model
 from fastdet.models.module import load_module
 from fastdet.models.names import Names
 from fastdet.models.onnx import is_onnx, load_onnx
 from fastdet.models.ssd import Overrides, is_ssd, load_ssd
-from fastdet.ops.backends import kernels_for
 from fastdet.options import Backend, Layout, Precision, checked_size
 from fastdet_kernels.errors import FastdetError
 
@@ -67,7 +68,7 @@ def load(
         weights: By default, the file with the model's name, beside it.
         names: A list, "coco", "voc", or a file: a name on each line, a Darknet .data file or an
             Ultralytics data.yaml. By default the model's own, or the .names file beside it.
-        device: "auto" takes a GPU where there is one.
+        device: "auto" takes a GPU where there is one that passes its check.
         precision: Of the network. "auto" is fp16 on a GPU and fp32 on a CPU. An ONNX file has
             its own.
         size: The input's (height, width), for a module, a dynamic ONNX file or a Darknet model.
@@ -90,15 +91,20 @@ def load(
             label = type(model).__name__ if isinstance(model, nn.Module) else model
             others = " and ".join(other.name for other in FAMILIES if other.takes(name))
             raise FastdetError(f"{label}: {name} is for {others} models, not {family.name} ones")
-    if device == "auto" and isinstance(model, nn.Module):
-        device = next((x.device for x in model.parameters() if x.is_cuda), device)
-    if family.takes("device"):  # Else the model's config may choose it.
-        given["device"] = device = choose_device(device)
+    slowest = Route.CPU if device == "auto" and backend != "triton" else None
+    placed = None
+    if isinstance(model, nn.Module):  # Its trial run needs a device that is known to work.
+        if device == "auto":
+            device = next((x.device for x in model.parameters() if x.is_cuda), device)
+        placed = place(device, backend, cuda_graphs, slowest=slowest)
+        given["device"] = placed.device
+    elif device != "auto":
+        find_device(device)  # Before a download.
     loaded = family.load(model, **{name: x for name, x in given.items() if family.takes(name)})
-    chosen = choose_device(loaded.device if device == "auto" else device)
-    kernels_for(backend, chosen)  # Fail now, not at the first image.
-    precision = choose_precision(precision, chosen.type, loaded.precision)
-    return Detector(loaded, chosen, precision, backend, cuda_graphs)
+    asked = loaded.device if device == "auto" else device
+    placed = placed or place(asked, backend, cuda_graphs, model_problem=loaded.gpu_problem)
+    precision = choose_precision(precision, placed.device.type, loaded.precision)
+    return Detector(loaded, placed.device, precision, placed.backend, placed.cuda_graphs)
 
 
 def _existing(model: StrPath) -> Path:

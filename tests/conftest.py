@@ -17,6 +17,9 @@ COMPILED = torch.cuda.is_available() or "ptx_emulator" in sys.modules
 if not COMPILED:
     os.environ["TRITON_INTERPRET"] = "1"
 
+# Without a GPU, test_pretend_gpu.py runs that folder in a process that has a pretend one.
+collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
+
 # Numba misses an edit to a function in another file, so its cache follows all that it compiles.
 _files = sorted(x for x in (ROOT / "kernels").rglob("*.py") if x.parent.name != "gpu")
 _source = b"".join(path.read_bytes() for path in _files)

@@ -19,7 +19,7 @@ def demo(
         import fastdet
         from fastdet.cli.run import Request, run_detection
         from fastdet.demo.clip import write_clip
-        from fastdet.doctor import backend_name
+        from fastdet.doctor.machine import kernels_name
         from fastdet.files import naming
         from fastdet.report.build import ReportOptions, build_report
         from fastdet.report.saved import SavedResults
@@ -43,6 +43,6 @@ def demo(
             f"Annotated video: {clip}.drawn.mp4\nDetections:      {clip}.jsonl\n"
             f"{frames / seconds:,.0f} frames/s with drawing and encoding, "
             f"in {detector.precision} on {detector.device}, "
-            f"with {backend_name(detector.device)} kernels\n"
+            f"with {kernels_name(detector.backend, detector.device)} kernels\n"
             f"Open the report: {(out / 'report' / 'index.html').resolve().as_uri()}\n"
         )

@@ -16,7 +16,8 @@ from torch import Tensor
 from fastdet import ops
 from fastdet.detector import Detector
 from fastdet.files import StrPath
-from fastdet.inference.engine.devices import choose_device, choose_precision
+from fastdet.inference.engine.devices import choose_precision
+from fastdet.inference.placement import place
 from fastdet.models.darknet import read_architecture
 from fastdet.models.darknet.heads import Head
 from fastdet.models.darknet.loading import darknet_model
@@ -189,14 +190,15 @@ class Net:
     def decode(self, blob: np.ndarray) -> dict[str, Tensor]:
         started = time.perf_counter()
         if self._detector is None:
-            device = choose_device(self._device_and_precision[0])
+            device, backend, _ = place(self._device_and_precision[0], cuda_graphs=False)
             precision = choose_precision(self._device_and_precision[1], device.type)
-            self._detector = Detector(self._model, device, precision, "auto")
+            self._detector = Detector(self._model, device, precision, backend, False)
         spec, (height, width) = self._model.spec, blob.shape[-2:]
+        backend = self._detector.backend
         assert isinstance(spec, ops.YoloSpec)
 
         def decode(heads: list[Tensor]) -> list[Tensor]:
-            rows = ops.yolo_decode(heads, spec, (height, width))
+            rows = ops.yolo_decode(heads, spec, (height, width), backend=backend)
             rows[..., 0:4:2] /= width
             rows[..., 1:4:2] /= height
             return list(rows.split([head[0].numel() // spec.fields for head in heads], 1))

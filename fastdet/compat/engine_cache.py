@@ -7,6 +7,8 @@ from torch import Tensor
 
 from fastdet.detector import Detector
 from fastdet.inference.engine.devices import choose_precision
+from fastdet.inference.placement import place
+from fastdet.inference.verdicts import Route
 from fastdet.models.model import Model
 
 
@@ -22,8 +24,10 @@ class DetectorCache:
         listed = list(tensors)
         state = [(x.data_ptr(), x.is_inference() or x._version) for x in listed]
         if self._state_and_detector is None or self._state_and_detector[0] != state:
-            device = listed[0].device
-            detector = Detector(make_model(), device, choose_precision("auto", device.type), "auto")
+            # The module's owner chose its device, and has no way to choose the rest.
+            device, backend, graphs = place(listed[0].device, slowest=Route.PYTORCH)
+            precision = choose_precision("auto", device.type)
+            detector = Detector(make_model(), device, precision, backend, graphs)
             self._state_and_detector = state, detector
         return self._state_and_detector[1]
 

@@ -104,7 +104,7 @@ class _SsdWithoutNms(_Ssd):
         assert isinstance(spec, ops.SsdSpec)
 
         def decode(heads: list[Tensor]) -> tuple[Tensor, Tensor]:
-            return ops.ssd_decode(*halves(heads), spec)[::-1]
+            return ops.ssd_decode(*halves(heads), spec, backend=detector.backend)[::-1]
 
         return detector.on_heads(self._scaled(x), decode)
 
@@ -153,7 +153,8 @@ def do_evaluation(
         distributed, output_dir = distributed or bool(output_dir), Path(cfg.OUTPUT_DIR, "inference")
     config, own = cfg.checked(), getattr(model, "module", model).detector()
     settings = evaluation_settings(config)
-    detector = Detector(replace(own.model, evaluation=settings), own.device, own.precision, "auto")
+    scored = replace(own.model, evaluation=settings)
+    detector = Detector(scored, own.device, own.precision, own.backend, own.cuda_graphs)
     results = []
     for name in settings.datasets:
         result = evaluate(detector, name, distributed=distributed)

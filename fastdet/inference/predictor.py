@@ -1,10 +1,11 @@
-"""Stage, batch and run. Here alone is a call split into parts, and a part tried again."""
+"""Pictures to detections, in three steps: stage each picture, batch them, and run the batch."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext
 from functools import cached_property, partial
 from typing import TypeVar
 
+import cv2
 import numpy as np
 import torch
 from torch import Tensor
@@ -27,12 +28,14 @@ from fastdet_kernels.settings import MAX_SCORES, LiveSettings, NmsSettings
 _Image = TypeVar("_Image")
 _Result = TypeVar("_Result")
 
+_FULL_ENOUGH = 0.75
+
 
 class Predictor:
     """An engine with one call's options. Its three steps may each run in a thread of their own.
 
     Attributes:
-        short_size: If not 0, a padded batch of up to so many pictures has its own CUDA graph.
+        short_size: If not 0, batches of this size have a CUDA graph too, and need less padding.
     """
 
     def __init__(self, engine: Engine, options: DetectOptions, batch_size: int) -> None:
@@ -56,7 +59,7 @@ class Predictor:
 
     def stage(self, picture: Source) -> Staged:
         """What can be done for one picture alone."""
-        return self._stager.stage(picture)
+        return self._with_room(partial(self._stager.stage, picture))
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
         return self._with_room(partial(self._stager.batch, staged))
@@ -83,15 +86,19 @@ class Predictor:
         threads = None if in_lanes and not any(isinstance(x, Tensor) for x in images) else 1
         return lanes.in_lanes(lambda x: [self.stage(read(x))], images, threads)
 
-    def _with_room(self, upload: Callable[[], _Result]) -> _Result:
-        with suppress(torch.OutOfMemoryError):
-            return upload()
-        try:  # The network may have held the memory only for a try that it then gave up.
-            return self.engine.in_safe_precision(lambda *_: upload())
-        except torch.OutOfMemoryError:
-            raise FastdetError(
-                f"{self.engine.device}: out of memory for a batch's pictures. Lower the batch size"
-            ) from None
+    def _with_room(self, allocate: Callable[[], _Result]) -> _Result:
+        # The network may hold the memory only for a try that it then gives up, so wait for that.
+        for turn in nullcontext(), self.engine.turn:
+            try:
+                with turn:
+                    return allocate()
+            except (RuntimeError, MemoryError, cv2.error) as error:
+                if not is_lack_of_memory(error):
+                    raise
+        raise FastdetError(
+            f"{self.engine.device}: out of memory for a batch's pictures. Lower the batch size or "
+            "the input size"
+        )
 
     def _in_parts(
         self,
@@ -114,6 +121,7 @@ class Predictor:
             try:
                 if pads and engine.has_graphs:
                     size = self._padded_size(size, record)
+                    part = part.part(slice(size))
                     if record == "now" and 0 < self.short_size < size:
                         # A job records graphs only at its first batch, so the short one is due too.
                         few = part.part(slice(self.short_size))
@@ -122,7 +130,7 @@ class Predictor:
                         )
                 results += engine.in_safe_precision(partial(self._detect, part, size, record))
                 continue
-            except RuntimeError as error:
+            except (RuntimeError, MemoryError) as error:
                 if not is_lack_of_memory(error, size):
                     raise
             engine.make_room(size)  # Only now has the traceback let go of the activations.
@@ -130,7 +138,13 @@ class Predictor:
         return results
 
     def _padded_size(self, pictures: int, record: When) -> int:
-        is_short = pictures <= self.short_size and record != "now"
+        """The size of the CUDA graph that takes the first of so many pictures.
+
+        Several short batches do less work than a full one that is mostly padding. With that, a
+        feed that once fell behind would never catch up.
+        """
+        is_sparse = pictures <= _FULL_ENOUGH * self.batch_size
+        is_short = is_sparse and self.short_size and record != "now"
         return min(self.short_size if is_short else self.batch_size, self.engine.most_that_fit)
 
     def _detect(

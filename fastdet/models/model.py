@@ -1,9 +1,11 @@
 """What the detector needs to know of a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from fastdet.models.decoder import HeadDecoder
 from fastdet.models.network import Network
@@ -53,6 +55,8 @@ class Model:
     """The batch size that the model's config asks for."""
     precision: Precision = "auto"
     """The only precision in which the network runs, if its file fixes one."""
+    gpu_problem: Callable[[torch.device], str | None] | None = None
+    """Says why the network cannot run on a GPU that works, if it cannot."""
     reading: Mapping[str, Any] = field(default_factory=dict)
     """How the files were read, where they allow several ways. Jobs store this as JSON."""
 

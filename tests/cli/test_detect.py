@@ -236,7 +236,9 @@ def test_tiles_and_reduced_decoding_belong_to_a_folders_settings():
 
 def test_the_process_that_only_deals_out_a_job_needs_no_gpu_for_triton(monkeypatch):
     backends = []
-    monkeypatch.setattr("fastdet.loading.kernels_for", lambda backend, _: backends.append(backend))
+    monkeypatch.setattr(
+        "fastdet.inference.placement.kernels_for", lambda backend, _: backends.append(backend)
+    )
     monkeypatch.setattr(
         "fastdet.cli.run.run_on_devices",
         lambda job, *_: backends.append(dict(job.model)["backend"]),

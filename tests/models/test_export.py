@@ -32,7 +32,7 @@ def check_export(model, folder, batches=(1, 3)):
     )
     assert (result.exit_code, result.output) == (0, f"Saved {out}\n")
     detector = fastdet.load(model, device="cpu")
-    session = onnx_runtime(detector.device).InferenceSession(out)
+    session = onnx_runtime().InferenceSession(out)
     assert json.loads(session.get_modelmeta().custom_metadata_map["names"]) == list(detector.names)
     for count in batches:
         batch = torch.rand(count, 3, *detector.size, generator=seeded(count))

@@ -56,9 +56,10 @@ class Then(nn.Module):
 
 
 def on_this_device(device):
-    try:
-        runtime.onnx_runtime(torch.device(device))
-    except FastdetError:
+    if (
+        device != "cpu"
+        and "CUDAExecutionProvider" not in runtime.onnx_runtime().get_available_providers()
+    ):
         pytest.skip("needs onnxruntime-gpu")
     return device
 
@@ -262,7 +263,7 @@ def test_external_data_elsewhere_is_refused(tmp_path, location):
 
 def test_a_gpu_is_never_swapped_for_the_cpu(monkeypatch):
     content, gpu = Path(finder()).read_bytes(), torch.device("cuda:0")
-    library = runtime.onnx_runtime(torch.device("cpu"))
+    library = runtime.onnx_runtime()
     assert os.environ["ORT_DISABLE_TELEMETRY"] == "1"
     monkeypatch.setattr(library, "get_available_providers", lambda: ["CPUExecutionProvider"])
     with pytest.raises(FastdetError, match=r"cannot use cuda:0.*onnxruntime-gpu"):

@@ -1,6 +1,5 @@
-"""Choosing a device, and its precision."""
+"""What a device can do: its precisions, and what its errors mean."""
 
-import os
 from collections.abc import Sequence
 
 import torch
@@ -9,24 +8,29 @@ from fastdet.options import Precision, check_choice
 from fastdet_kernels.errors import FastdetError
 
 DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+_LACK_OF_MEMORY = (
+    "out of memory",  # The CUDA driver, and Triton.
+    "ALLOC_FAILED",  # cuBLAS, and cuDNN 8.
+    "ALLOCATION_FAILED",  # cuDNN 9.
+    "can't allocate memory",  # PyTorch on a CPU.
+    "bad_alloc",
+    "Failed to allocate",  # OpenCV and ONNX Runtime.
+)
 
 
-def choose_device(name: str | int | torch.device) -> torch.device:
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cuda" and "LOCAL_RANK" in os.environ and torch.cuda.device_count() > 1:
-        name = f"cuda:{os.environ['LOCAL_RANK']}"  # Under torchrun, each rank has its own.
-    try:
-        # Using the device proves that it exists, and pins "cuda" to one card.
-        probe = torch.zeros(1, device=name)
-        probe.item()
-        return probe.device
-    except (AssertionError, ImportError, RuntimeError, TypeError) as error:
-        reason = str(error).partition("\n")[0]
-        raise FastdetError(
-            f"device: expected auto, cpu, or a GPU that is present such as cuda:0, got {name!r} "
-            f"({reason})"
-        ) from error
+def try_arithmetic(device: torch.device) -> torch.device:
+    """Raise whatever stops PyTorch from running a kernel on `device`. A bare fill may need none."""
+    total = torch.ones(2, device=device).add(1).sum()
+    if total.item() != 4:
+        raise RuntimeError("its arithmetic is wrong")
+    return total.device
+
+
+def one_line(error: BaseException) -> str:
+    """The gist of an error. Triton's compiler ends with it, after the source that it quotes."""
+    lines = [x.strip() for x in str(error).splitlines() if x.strip()] or [type(error).__name__]
+    quotes_source = lines[0].startswith("at ")
+    return lines[-1 if quotes_source else 0].removesuffix(".")[:300]
 
 
 def listed_device(names: Sequence[str]) -> str:
@@ -54,8 +58,8 @@ def choose_precision(
     return precision
 
 
-def is_lack_of_memory(error: RuntimeError, batch_size: int | None = None) -> bool:
+def is_lack_of_memory(error: BaseException, batch_size: int | None = None) -> bool:
     # cuDNN passes over the plans that lack memory, and then says that it has none.
     no_plan = "unable to find an engine" in str(error) and batch_size != 1
-    on_cpu = "can't allocate memory" in str(error)
-    return no_plan or on_cpu or isinstance(error, torch.OutOfMemoryError)
+    says_so = any(words in str(error) for words in _LACK_OF_MEMORY)
+    return no_plan or says_so or isinstance(error, torch.OutOfMemoryError | MemoryError)

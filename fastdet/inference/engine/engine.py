@@ -1,6 +1,8 @@
 """A model on one device: its networks by precision, its CUDA graphs, and what fits in memory."""
 
 import threading
+import warnings
+from collections import deque
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
@@ -10,7 +12,7 @@ import torch
 from torch import Tensor
 
 from fastdet.inference.engine.cuda import Recorder
-from fastdet.inference.engine.devices import DTYPES
+from fastdet.inference.engine.devices import DTYPES, one_line
 from fastdet.inference.engine.graphs import Graphs, When, Work
 from fastdet.inference.preprocess import Stager
 from fastdet.models.model import Model
@@ -27,12 +29,16 @@ _CPU_BATCH_VALUES = 2**28  # In the largest layer, for all of a batch.
 _BATCHES_BEFORE_GROWING = 500  # A shortage of memory may have been another program's.
 _LANES_IN_PYTHON = 8  # More would queue for its lock at every layer. These share all the cores.
 _ANY_NUMBER = 2**31
+# After so many overflows within so many batches, a try in 16 bits is no longer worth its time.
+_MOST_OVERFLOWS, _RECENT_BATCHES = 3, 16
 
 
 class Engine:
     """Safe to call from several threads. On a GPU they take turns.
 
     Attributes:
+        precision: The network's. It becomes fp32 if a lower one keeps overflowing.
+        turn: Is held by the thread that uses a GPU.
         most_that_fit: The largest batch that the memory is thought to hold.
         graph_replays: The number of batches that a CUDA graph has run.
     """
@@ -49,11 +55,10 @@ class Engine:
         self.on_cpu, self._triton = device.type == "cpu", uses_triton(backend, device)
         # fp32 is the fallback, from its own weights: rounded ones may be what overflowed.
         self._dtypes = list(dict.fromkeys([DTYPES[precision], torch.float32]))
+        self.precision, self._overflowed = precision, deque[bool](maxlen=_RECENT_BATCHES)
         self._forwards: dict[torch.dtype, Forward] = {}
         self._preparing = threading.Lock()
-        self._turn: AbstractContextManager[Any] = (
-            nullcontext() if self.on_cpu else threading.RLock()
-        )
+        self.turn: AbstractContextManager[Any] = nullcontext() if self.on_cpu else threading.RLock()
         records = graphs and self._triton and device.type == "cuda"
         self._graphs = Graphs(Recorder(device)) if records else None
         self._per_lane = lanes.images_per_lane(model.largest_layer * self._dtypes[0].itemsize)
@@ -99,15 +104,34 @@ class Engine:
 
     def in_safe_precision(self, work: Callable[[Forward, torch.dtype], _Result | None]) -> _Result:
         """The result of `work`, which answers None where the heads are not finite."""
-        for dtype in self._dtypes:
-            with self._turn, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                result = work(self._forwards.get(dtype) or self.forward(dtype), dtype)
+        for dtype in (dtypes := self._dtypes):
+            try:
+                with self.turn, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                    result = work(self._forwards.get(dtype) or self.forward(dtype), dtype)
+            except Exception as error:
+                if not type(error).__module__.startswith("triton."):
+                    raise
+                raise FastdetError(
+                    f"Triton could not compile a kernel for {self.device}: {one_line(error)}. "
+                    "To run without Triton, pass backend='torch' or --backend torch"
+                ) from error
             if result is not None:
+                if len(dtypes) > 1:
+                    self._note_overflow(dtype is torch.float32)
                 return result
         raise FastdetError(
             "the network's output holds NaN or infinity, even in fp32. Check that the weights "
             "belong to this model, and that the input is finite"
         )
+
+    def _note_overflow(self, overflowed: bool) -> None:
+        with self._preparing:
+            self._overflowed.append(overflowed)
+            if sum(self._overflowed) < _MOST_OVERFLOWS or self.precision == "fp32":
+                return
+            lower, self.precision, self._dtypes = self.precision, "fp32", [torch.float32]
+        message = f"Running in fp32 from now on, because {lower} keeps giving NaN or infinity."
+        warnings.warn(message, stacklevel=2)
 
     def run_graph(
         self, variant: Hashable, work: Work, inputs: Sequence[Tensor | None], when: When
@@ -124,7 +148,7 @@ class Engine:
 
     def make_room(self, failed_size: int) -> None:
         """Act on a lack of memory for a batch of this size."""
-        with self._turn:
+        with self.turn:
             if failed_size > 1:
                 self.most_that_fit = failed_size // 2
                 if self._graphs is not None:
@@ -133,6 +157,8 @@ class Engine:
                 self._graphs = None  # A graph keeps memory of its own.
             else:
                 raise FastdetError(f"{self.device}: out of memory, even for one image")
+            if self.device.type == "cuda":
+                torch.cuda.empty_cache()  # The driver and Triton allocate outside PyTorch's cache.
 
     def note_that_it_fitted(self) -> None:
         self._fitted += 1

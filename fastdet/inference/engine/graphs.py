@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from fastdet.inference.engine.cuda import Recording
-from fastdet.inference.engine.devices import is_lack_of_memory
+from fastdet.inference.engine.devices import is_lack_of_memory, one_line
 
 Work = Callable[[Sequence[Tensor | None]], list[Tensor]]
 """Work returns the packed detections, and then the heads that they came from."""
@@ -101,8 +101,9 @@ class Graphs:
                 return None
             self._record = None
             self.clear()
-            reason = str(error).partition("\n")[0]
-            warnings.warn(f"A CUDA graph failed: {reason}. Going on without.", stacklevel=2)
+            warnings.warn(
+                f"A CUDA graph failed: {one_line(error)}. Going on without.", stacklevel=2
+            )
         else:
             self._graphs[key] = _Graph(inputs, replay, outputs, self._calls)
         return self._graphs.get(key)

@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,14 @@ from fastdet.models.model import Model
 from fastdet.models.names import Names
 from fastdet.models.onnx.file import read_onnx
 from fastdet.models.onnx.metadata import Metadata, as_exported
-from fastdet.models.onnx.runtime import OnnxNetwork, Port, explaining, onnx_runtime, open_session
+from fastdet.models.onnx.runtime import (
+    OnnxNetwork,
+    Port,
+    explaining,
+    gpu_problem,
+    onnx_runtime,
+    open_session,
+)
 from fastdet.models.rows import Evidence, recognise
 from fastdet.models.rows.recognition import check_task, trial_input
 from fastdet.options import Layout
@@ -32,9 +40,8 @@ def load_onnx(
     names: Names,
     size: tuple[int, int] | None,
     layout: Layout | None,
-    device: torch.device,
 ) -> Model:
-    onnx_runtime(device)
+    onnx_runtime()
     path, origin = Path(model), str(model)
     content, files, entries = read_onnx(path)
     metadata = Metadata(origin, entries)
@@ -59,6 +66,7 @@ def load_onnx(
         precision="fp16" if port.dtype is torch.float16 else "fp32",
         # A CPU runs the layers image by image, so only these two grow with the batch.
         largest_layer=channels * height * width + table.numel(),
+        gpu_problem=partial(gpu_problem, content),
         batch_size=None if fixed_batch == 1 else fixed_batch,
     )
     return as_exported(loaded, metadata) if found.name == "fastdet" else loaded

@@ -22,13 +22,13 @@ _CUDA = "CUDAExecutionProvider"
 _CUDA_OPTIONS = {"cudnn_conv_algo_search": "HEURISTIC", "use_tf32": 0}
 _LACK_OF_MEMORY = "Failed to allocate memory", "out of memory", "bad_alloc"
 _FOR_A_GPU = (
-    "Run: pip uninstall -y onnxruntime && pip install --force-reinstall --no-deps onnxruntime-gpu "
-    "(in a build for PyTorch's CUDA). Or ask for the CPU, with --device cpu or device='cpu'"
+    "For a GPU, run: pip uninstall -y onnxruntime && pip install --force-reinstall --no-deps "
+    "onnxruntime-gpu (in a build for PyTorch's CUDA)"
 )
 
 
-def onnx_runtime(device: torch.device) -> Any:
-    """The library, with its telemetry off, once it is known to serve `device`."""
+def onnx_runtime() -> Any:
+    """The library, with its telemetry off."""
     if not (find_spec("onnxruntime") and find_spec("onnx")):
         package = "onnxruntime-gpu" if torch.cuda.is_available() else "onnxruntime"
         raise FastdetError(f"ONNX models need ONNX Runtime. Run: pip install onnx {package}")
@@ -36,11 +36,17 @@ def onnx_runtime(device: torch.device) -> Any:
     import onnxruntime
 
     onnxruntime.disable_telemetry_events()
-    if device.type == "cpu":
-        return onnxruntime
-    if device.type != "cuda" or _CUDA not in onnxruntime.get_available_providers():
-        raise FastdetError(f"this build of ONNX Runtime cannot use {device}. {_FOR_A_GPU}")
     return onnxruntime
+
+
+def gpu_problem(content: bytes, device: torch.device) -> str | None:
+    """Why ONNX Runtime cannot run this model on `device`, or None if it can."""
+    try:
+        with explaining(str(device)):
+            open_session(content, device, 1)
+    except FastdetError as error:
+        return str(error)
+    return None
 
 
 @contextmanager
@@ -58,14 +64,15 @@ def explaining(origin: str, may_retry: bool = False) -> Iterator[None]:
 
 
 def open_session(content: bytes, device: torch.device, threads: int) -> Any:
-    runtime = onnx_runtime(device)
+    runtime, on_gpu = onnx_runtime(), device.type == "cuda"
+    if device.type != "cpu" and not (on_gpu and _CUDA in runtime.get_available_providers()):
+        raise FastdetError(f"This build of ONNX Runtime cannot use {device}. {_FOR_A_GPU}")
     options = runtime.SessionOptions()
     options.intra_op_num_threads = threads
     options.log_severity_level = 4  # Its errors are raised too, and its warnings are for exporters.
     options.add_session_config_entry("session.load_model_format", "ONNX")
     # Between runs, its threads would spin on the cores that decode video.
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    on_gpu = device.type == "cuda"
     provider = (
         (_CUDA, {"device_id": device.index or 0} | _CUDA_OPTIONS)
         if on_gpu

@@ -77,7 +77,5 @@ def probe(device: torch.device) -> None:
     with on_device(device):
         target = None if INTERPRETED else driver.active.get_current_target()
         if target and target.backend == "cuda" and target.arch < OLDEST_CAPABILITY:
-            raise RuntimeError(
-                f"the kernels need sm_{OLDEST_CAPABILITY} or later, and this GPU is sm_{target.arch}"
-            )
+            raise RuntimeError(f"expected sm_{OLDEST_CAPABILITY} or later, got sm_{target.arch}")
         dispatch(_probe_kernel, (1,), torch.empty(1, dtype=torch.int32, device=device))

@@ -1,93 +1,35 @@
-"""What is installed, what will run, and whether the kernels agree on this machine."""
+"""Each Triton kernel beside its portable twin, on small seeded inputs."""
 
-import os
-import platform
 import time
 from collections.abc import Callable, Iterator
 from functools import partial
-from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-import cv2
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from fastdet import ops
-from fastdet.ops.backends import kernels_for, uses_triton
 from fastdet.options import Backend
-from fastdet_kernels.errors import FastdetError
-
-_PACKAGES = ("fastdet", "torch", "triton", "numba", "numpy", "av")
-_EXTRAS = ("pyarrow", "ray", "onnx", "onnxscript", "supervision")
 
 
-def with_version(package: str) -> str:
-    try:
-        return f"{package} {version(package)}"
-    except PackageNotFoundError:
-        return f"no {package}"
+def kernel_checks(device: torch.device, triton: bool) -> Iterator[tuple[str, str, bool]]:
+    """Each kernel's name, its times or its error, and whether it passed.
 
-
-def installed() -> Iterator[str]:
-    yield f"Python {platform.python_version()} on {platform.system()} {platform.machine()}"
-    yield ", ".join([*map(with_version, _PACKAGES), f"OpenCV {cv2.__version__}"])
-    yield f"Optional: {', '.join(map(with_version, _EXTRAS))}"
-    yield f"cpu: {torch.get_num_threads()} threads, {torch.backends.cpu.get_cpu_capability()}"
-    for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0):
-        gpu = torch.cuda.get_device_properties(index)
-        yield f"cuda:{index}: {gpu.name}, {gpu.total_memory >> 30} GiB, sm_{gpu.major}{gpu.minor}"
-
-
-def backend_name(device: torch.device) -> str:
-    return "Triton" if uses_triton("auto", device) else "Numba"
-
-
-def backend(device: torch.device) -> Iterator[str]:
-    from fastdet_kernels.cpu.vectors import INSTRUCTION_SET
-
-    if device.type == "cuda":
-        why = _triton_problem(device) or "Triton launches there"
-    elif torch.cuda.is_available():
-        why = "that device was asked for"
-    else:
-        built = torch.version.cuda or torch.version.hip
-        why = "PyTorch finds no GPU or no driver" if built else "this PyTorch has no GPU support"
-    yield f"Kernels: {backend_name(device)}, on {device}, because {why}"
-    if device.type == "cpu":
-        ours = f"Winograd and direct kernels on {INSTRUCTION_SET}, in fp32"
-        theirs = "PyTorch's, because Numba finds no AVX2, AVX-512 or NEON"
-        yield f"Convolutions: {ours if INSTRUCTION_SET else theirs}"
-    else:
-        yield f"Convolutions: cuDNN{' and Triton, in CUDA graphs' * uses_triton('auto', device)}"
-
-
-def _triton_problem(device: torch.device) -> str | None:
-    try:
-        kernels_for("triton", device)
-    except FastdetError as error:
-        return str(error)
-    return None
-
-
-def kernel_checks(device: torch.device) -> Iterator[tuple[str, bool]]:
-    """A line for each kernel, and whether it passed."""
-    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
-    compare = (device.type == "cuda" or interpreted) and not _triton_problem(device)
-    if not compare:
-        yield "Triton does not run here, so the portable kernels are only run and timed:", True
+    Without `triton`, the portable kernels are only run and timed.
+    """
     for name, call in _calls(device).items():
         try:
             expected, seconds = _timed(partial(call, backend="torch"), device)
             line, same = f"portable {1000 * seconds:.3f} ms", True
-            if compare:
+            if triton:
                 found, seconds = _timed(partial(call, backend="triton"), device)
                 same = all(map(_agree, found, expected))
-                speed = "interpreted" if interpreted else f"{1000 * seconds:.3f} ms"
+                speed = f"{1000 * seconds:.3f} ms" if device.type == "cuda" else "interpreted"
                 line += f", Triton {speed}: {'the same' if same else 'DIFFERENT'}"
         except Exception as error:  # Showing these is the point.
             line, same = f"FAILED: {error!r:.300}", False
-        yield f"  {name:13}{line}", same
+        yield name, line, same
 
 
 def _timed(call: Callable[[], Any], device: torch.device) -> tuple[list[Tensor], float]:

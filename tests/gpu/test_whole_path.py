@@ -1,0 +1,114 @@
+"""Each way of using a detector gives the CPU's detections, through Triton and replayed graphs."""
+
+import gc
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+import torchvision
+import triton
+from typer.testing import CliRunner
+
+import fastdet
+from bench.checks import share_matched
+from fastdet import ops
+from fastdet.cli import app
+from fastdet_kernels import cpu
+from fastdet_kernels.gpu.plans import forget_plans
+from tests.gpu.squares import IMAGES, RIGHT, boxes
+from tests.models import row_builders as rows
+from tests.models.builders import squares, write_square_finder
+from tests.ops.inputs import clustered_boxes, tied_scores
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("error::UserWarning")]
+
+
+def test_the_main_job(shared, tmp_path, monkeypatch):
+    video, detectors = shared / "data/videos/pedestrians.mp4", []
+
+    def records(out, *more):
+        model = shared / "data/models/yolo-fastest-1.1-xl.cfg"
+        words = ["detect", video, "--model", model, "--end", 0.4, "--batch-size", 2, "--out", out]
+        result = CliRunner().invoke(app, list(map(str, [*words, *more])))
+        assert (result.exit_code, "warning" in result.stderr) == (0, False)
+        return list(map(json.loads, (out / f"{video.name}.jsonl").read_text().splitlines()))
+
+    def load(**arguments):
+        detectors.append(fastdet.load(**arguments))
+        return detectors[-1]
+
+    expected = records(tmp_path / "cpu", "--device", "cpu")
+    monkeypatch.setattr("fastdet.cli.run.load", load)
+    for name in cpu.__all__:
+        monkeypatch.setattr(cpu, name, None)
+    found = records(tmp_path / "gpu")
+    assert (len(found), detectors[0].precision, detectors[0].graph_replays) == (4, "fp16", 2)
+    assert share_matched(found, expected, 0.25, 0.03, 0.9) == 1
+
+
+def test_single_calls(load):
+    detector = load("auto")
+    assert boxes(map(detector, IMAGES[:4])) == RIGHT[:4]
+    assert detector.graph_replays == 3
+
+
+@pytest.mark.parametrize("on_the_gpu", [False, True])
+def test_a_feed(load, on_the_gpu):
+    detector, images = load("auto"), iter(IMAGES)
+    if on_the_gpu:
+        images = (torch.from_numpy(x).cuda().flip(2).permute(2, 0, 1) for x in IMAGES)
+    assert boxes(x.detections for x in detector.video(images, batch_size=8)) == RIGHT
+    assert detector.graph_replays >= 3
+
+
+def test_tiles(tmp_path):
+    cfg, image = write_square_finder(tmp_path), squares(128, 192, red=[(32, 32)], side=32)
+    on_gpu, on_cpu = (fastdet.load(cfg, size=64, device=x) for x in ("cuda", "cpu"))
+    expected = on_cpu(image, tile=64)
+    assert len(expected)
+    for _ in range(3):
+        np.testing.assert_allclose(on_gpu(image, tile=64).boxes, expected.boxes, atol=0.1)
+    assert on_gpu.graph_replays
+
+
+def test_a_module(monkeypatch):
+    # The pretend GPU's tensors are on the CPU as far as a dispatch mode can tell.
+    monkeypatch.setattr("fastdet.models.module.network.can_record", lambda *_: True)
+    detector = fastdet.load(rows.SquareFinder("yolov8"), names=rows.NAMES, size=rows.SIZE)
+    assert [rows.described(detector(rows.IMAGES)) for _ in range(3)] == [rows.RIGHT] * 3
+    assert detector.graph_replays == 2
+
+
+def test_several_detectors_in_several_threads(load):
+    detectors = [load("auto"), load("fp32")]
+    with ThreadPoolExecutor(4) as pool:
+        assert boxes(pool.map(lambda n: detectors[n % 2](IMAGES[n]), range(12))) == RIGHT[:12]
+    assert all(x.graph_replays for x in detectors)
+
+
+def test_no_kernel_is_unloaded_when_threads_first_use_it_together(monkeypatch):
+    unloaded, together = [], threading.Barrier(2)
+    if not hasattr(triton.knobs.runtime, "kernel_unload_hook"):
+        pytest.skip("this Triton never unloads a kernel")
+    monkeypatch.setattr(triton.knobs.runtime, "kernel_unload_hook", lambda *x: unloaded.append(x))
+
+    def forget_kernels():
+        for kernel in (x for x in gc.get_objects() if type(x) is triton.JITFunction):
+            kernel.device_caches.clear()
+        gc.collect()
+
+    def check(count):
+        given = clustered_boxes(count), tied_scores(count)
+        together.wait()
+        kept = ops.nms(*(x.cuda() for x in given), 0.45)
+        assert kept.tolist() == torchvision.ops.nms(*given, 0.45).tolist()
+
+    forget_plans()
+    with ThreadPoolExecutor(2) as pool:
+        for _ in range(2):
+            forget_kernels()
+            list(pool.map(check, (300, 600)))
+    assert unloaded == []
