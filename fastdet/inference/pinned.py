@@ -84,7 +84,7 @@ class PinnedStager(Stager):
         form, sizes = self._form, [picture.size for picture in staged]
         uploads, addresses = self._upload([x.image for x in staged if isinstance(x.image, _Slot)])
         rows, offsets, address_of_next = [], [], iter(addresses).__next__
-        for image, _, _ in staged:
+        for image, *_ in staged:
             if isinstance(image, _Slot):
                 rows.append(_row_at_address_zero(image.layout, form))
                 offsets.append([address_of_next()])
@@ -99,7 +99,7 @@ class PinnedStager(Stager):
         table.numpy()[:] = rows
         table.numpy()[:, ADDRESSES] += offsets
         source = table.to(self._device, non_blocking=True)
-        return Batch(source, self._render, sizes, self._content(sizes), uploads)
+        return Batch(source, self._render, sizes, self._content(staged), uploads)
 
     def _upload(self, slots: Sequence[_Slot]) -> tuple[list[Tensor], list[int]]:
         """Tensors on the device that hold the slots, and the address of each slot there."""

@@ -1,7 +1,7 @@
 """Pictures of any size to one batch of network input."""
 
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import cv2
@@ -16,7 +16,7 @@ from fastdet.media.planes import YuvPlanes
 from fastdet.models.model import InputFormat
 from fastdet.options import Backend, Color
 from fastdet_kernels.errors import FastdetError
-from fastdet_kernels.sampling import GREY_BITS, GREY_WEIGHTS, Area, area_of
+from fastdet_kernels.sampling import GREY_BITS, GREY_WEIGHTS, Area, area_of, shown_size
 from fastdet_kernels.yuv import YuvImage
 
 Source = Picture | YuvPlanes
@@ -38,6 +38,13 @@ class Staged(NamedTuple):
     """The picture's own (height, width)."""
     floats: Tensor | None = None
     """Resized pixels that must not be rounded. The image then only holds their place."""
+    pixel_aspect: float = 1.0
+    """The width of the picture's own pixels over their height."""
+
+    @property
+    def shown_size(self) -> tuple[int, int]:
+        """The (height, width) whose shape the picture has in a letterbox."""
+        return shown_size(self.size, self.pixel_aspect)
 
 
 class Batch(NamedTuple):
@@ -53,7 +60,7 @@ class Batch(NamedTuple):
     content: Tensor | None
     """Where each letterboxed picture lies in the input, as `yolo_detect` takes it."""
     kept: Sequence[Any] = ()
-    """The memory that a table points to, or the whole pictures that are yet to be tiled."""
+    """The memory that a table points to, or the `Staged` pictures that are yet to be tiled."""
     uploaded: torch.cuda.Event | None = None
     """Marks the end of the upload, if that runs on a stream of its own."""
 
@@ -95,21 +102,26 @@ class Stager:
                 f"images need a network with 1 or 3 channels, and this one has {form.channels}. "
                 "Build its input yourself, and call `decode`"
             )
+        aspect = picture.pixel_aspect
+        staged = partial(Staged, size=picture.size, pixel_aspect=aspect)
         if isinstance(picture, YuvPlanes):
-            return Staged(self._keep_planes(picture), picture.size)
-        pixels, (size, kept_size) = picture.pixels, _staged_sizes(picture.size, form)
-        if form.float_resize and pixels.dtype in (np.uint8, torch.uint8):
+            return staged(self._keep_planes(picture))
+        pixels = picture.pixels
+        size, kept_size = _staged_sizes(shown_size(picture.size, aspect), form)
+        # The kernel would take a tensor's pixels for square ones.
+        in_floats = form.float_resize or (aspect != 1 and isinstance(pixels, Tensor))
+        if in_floats and pixels.dtype in (np.uint8, torch.uint8):
             pixels = pixels / 255 if isinstance(pixels, Tensor) else pixels / np.float32(255)
         if not isinstance(pixels, Tensor):
             if pixels.dtype == np.uint8:
                 pixels = _resize_array(pixels, picture.color, kept_size, form.channels)
-                return Staged(self._keep_array(pixels), picture.size)
+                return staged(self._keep_array(pixels))
             pixels = torch.from_numpy(_resize_array(pixels, picture.color, size, form.channels))
         elif pixels.is_floating_point():
             pixels = resize_floats(pixels, size, form.channels)
         else:
-            return Staged(pixels, picture.size)
-        return Staged(_BLACK.expand(*kept_size, 1), picture.size, pixels)
+            return staged(pixels)
+        return staged(_BLACK.expand(*kept_size, 1), floats=pixels)
 
     def whole(self, picture: Source) -> Picture | YuvImage:
         """A picture at its full size, in the form from which tiles are best cut as views."""
@@ -119,7 +131,7 @@ class Stager:
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
         sizes, pictures = [picture.size for picture in staged], list(staged)
-        content = self._content(sizes)
+        content = self._content(staged)
         if not (self._form.style.planar and self._device.type == "cpu"):
             return Batch(self._pixels(pictures), lambda x, dtype, _: x.to(dtype), sizes, content)
 
@@ -136,9 +148,9 @@ class Stager:
             [picture.image for picture in staged], form.size, letterbox=form.letterbox,
             channels=form.channels, style=form.style, device=self._device, backend=self._backend,
         )  # fmt: skip
-        for index, (_, size, floats) in enumerate(staged):
-            if floats is not None:
-                (top, left), (rows, columns), _ = _area(size, form)
+        for index, picture in enumerate(staged):
+            if (floats := picture.floats) is not None:
+                (top, left), (rows, columns), _ = _area(picture.shown_size, form)
                 area = pixels[index].narrow(1, top, rows).narrow(2, left, columns)
                 area.copy_((floats.flip(2) if form.style.bgr else floats).permute(2, 0, 1))
                 if form.style.white != 1:
@@ -151,11 +163,11 @@ class Stager:
     def _keep_array(self, pixels: np.ndarray) -> Any:
         return torch.from_numpy(pixels)
 
-    def _content(self, sizes: list[tuple[int, int]]) -> Tensor | None:
+    def _content(self, staged: Sequence[Staged]) -> Tensor | None:
         form = self._form
         if not form.letterbox:
             return None
-        areas = np.divide([_area(size, form).content for size in sizes], form.size[::-1] * 2)
+        areas = np.divide([_area(x.shown_size, form).content for x in staged], form.size[::-1] * 2)
         return torch.from_numpy(areas.astype(np.float32)).to(self._device)
 
 

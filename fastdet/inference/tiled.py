@@ -13,9 +13,8 @@ from fastdet.inference.engine.graphs import When
 from fastdet.inference.predictor import Predictor
 from fastdet.inference.preprocess import Batch, Source, Staged
 from fastdet.inference.tiles import Rect, check_box_count, cropped, for_each_tile, joined, tiles_of
-from fastdet.media.images import Picture
+from fastdet.media.images import AnamorphicPicture, Picture
 from fastdet.options import DetectOptions
-from fastdet_kernels.yuv import YuvImage
 
 _Image = TypeVar("_Image")
 # A list's pictures are read until their tiles fill this many batches, so that few batches go short.
@@ -31,17 +30,19 @@ class TiledPredictor(Predictor):
         self._picture_options = options
 
     def stage(self, picture: Source) -> Staged:
-        self._rects(picture.size)  # Too many tiles are refused now, while their source is known.
-        return Staged(picture, picture.size)
+        staged = Staged(picture, picture.size, None, picture.pixel_aspect)
+        self._rects(staged)  # Too many tiles are refused now, while their source is known.
+        return staged
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
-        pictures = self._with_room(lambda: [self._stager.whole(x.image) for x in staged])
+        whole = self._stager.whole
+        pictures = self._with_room(lambda: [x._replace(image=whole(x.image)) for x in staged])
         nothing = torch.empty(0, device=self.engine.device)
         return Batch(nothing, lambda x, *_: x, [x.size for x in staged], None, pictures)
 
     def run(self, batch: Batch, record: When = "on repeat", pads: bool = False) -> list[Detections]:
         batch.wait_for_upload()
-        layouts = [self._rects(size) for size in batch.sizes]
+        layouts = [self._rects(picture) for picture in batch.kept]
         tiles = [(x, rect) for x, own in zip(batch.kept, layouts, strict=True) for rect in own]
         owners = [picture for picture, own in enumerate(layouts) for _ in own]
         owners_in_batch, boxes, lock = dict[int, list[int]](), [0] * len(layouts), Lock()
@@ -61,7 +62,10 @@ class TiledPredictor(Predictor):
             return results
 
         found = iter(self._in_parts(batch_of, len(tiles), run))
-        return [joined(list(islice(found, len(x))), x, self._picture_options) for x in layouts]
+        return [
+            joined(list(islice(found, len(rects))), rects, self._picture_options, x.pixel_aspect)
+            for x, rects in zip(batch.kept, layouts, strict=True)
+        ]
 
     def predict(
         self, images: Sequence[_Image], read: Callable[[_Image], Source]
@@ -69,16 +73,18 @@ class TiledPredictor(Predictor):
         results, staged, tiles = list[Detections](), list[Staged](), 0
         for first in range(0, len(images), _READ_AT_ONCE):
             new = self._staged(images[first : first + _READ_AT_ONCE], read, in_lanes=True)
-            staged, tiles = staged + new, tiles + sum(len(self._rects(x.size)) for x in new)
+            staged, tiles = staged + new, tiles + sum(len(self._rects(x)) for x in new)
             if tiles >= _BATCHES_AT_ONCE * self.batch_size or first + len(new) == len(images):
                 results += self.run(self.batch(staged))
                 staged, tiles = [], 0
         return results
 
-    def _rects(self, size: tuple[int, int]) -> tuple[Rect, ...]:
+    def _rects(self, picture: Staged) -> tuple[Rect, ...]:
         assert self.options.tile
-        return tiles_of(size, int(self.options.tile))
+        return tiles_of(picture.size, int(self.options.tile), picture.pixel_aspect)
 
-    def _staged_tile(self, picture: Picture | YuvImage, rect: Rect) -> Staged:
-        tile = cropped(picture, rect)
-        return self._stager.stage(tile) if isinstance(tile, Picture) else Staged(tile, tile.size)
+    def _staged_tile(self, picture: Staged, rect: Rect) -> Staged:
+        tile = cropped(picture.image, rect)
+        if isinstance(tile, Picture):
+            return self._stager.stage(AnamorphicPicture.of(tile, picture.pixel_aspect))
+        return picture._replace(image=tile, size=tile.size)

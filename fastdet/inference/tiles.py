@@ -34,10 +34,14 @@ class TooManyTiles(FastdetError):
 
 
 @lru_cache(maxsize=16)
-def tiles_of(size: tuple[int, int], tile: int) -> tuple[Rect, ...]:
-    """The whole picture, then evenly spaced tiles that overlap by at least OVERLAP."""
+def tiles_of(size: tuple[int, int], tile: int, pixel_aspect: float = 1.0) -> tuple[Rect, ...]:
+    """The whole picture, then evenly spaced tiles that overlap by at least OVERLAP.
+
+    A tile is `tile` pixels a side as a player shows the picture.
+    """
     height, width = size
-    rows, columns = _spans(height, tile), _spans(width, tile)
+    rows = _spans(height, round(tile * min(pixel_aspect, 1)))
+    columns = _spans(width, round(tile / max(pixel_aspect, 1)))
     if len(rows) * len(columns) > MOST_TILES:
         raise TooManyTiles(
             f"tile: expected at most {MOST_TILES:,} tiles in a picture, and tiles of {tile} make "
@@ -87,7 +91,10 @@ def check_box_count(boxes: int, tiles: int) -> None:
 
 
 def joined(
-    parts: Sequence[Detections], rects: Sequence[Rect], options: DetectOptions
+    parts: Sequence[Detections],
+    rects: Sequence[Rect],
+    options: DetectOptions,
+    pixel_aspect: float = 1.0,
 ) -> Detections:
     """The detections in the tiles `rects` of `tiles_of`, as those of their picture."""
     whole = parts[0]
@@ -100,6 +107,7 @@ def joined(
         np.concatenate([part.class_ids for part in parts]),
         view_ids,
         views,
+        pixel_aspect,
     )
     found = Detections(boxes, scores, class_ids, whole.names, whole.image_size)
     return Detections.merge([found[scores > options.conf]], options.iou)[: options.max_det]

@@ -53,6 +53,11 @@ class Picture(NamedTuple):
     def size(self) -> tuple[int, int]:
         return self.full_size or (self.pixels.shape[0], self.pixels.shape[1])
 
+    @property
+    def pixel_aspect(self) -> float:
+        """The width of a pixel over its height."""
+        return 1.0
+
     def bgr(self) -> np.ndarray:
         """The pixels as BGR bytes on the host, without a copy if that is what they are."""
         pixels, color, _ = self
@@ -65,6 +70,18 @@ class Picture(NamedTuple):
         if pixels.shape[2] == 1:
             return cv2.cvtColor(pixels, cv2.COLOR_GRAY2BGR)
         return pixels if color == "bgr" else cv2.cvtColor(pixels, cv2.COLOR_RGB2BGR)
+
+
+class AnamorphicPicture(Picture):
+    """A video's picture whose pixels are not square."""
+
+    pixel_aspect: float = 1.0
+
+    @classmethod
+    def of(cls, picture: Picture, pixel_aspect: float) -> Picture:
+        shaped = cls(*picture)
+        shaped.pixel_aspect = pixel_aspect
+        return picture if pixel_aspect == 1 else shaped
 
 
 def read_pages(path: StrPath, value_range: ValueRange | None = None) -> Iterator[np.ndarray]:

@@ -18,6 +18,8 @@ class YuvLayout(NamedTuple):
     matrix: Matrix
     full_range: bool
     orientation: Orientation
+    pixel_aspect: float = 1.0
+    """The width of a pixel over its height, in the upright picture."""
 
     @property
     def size(self) -> tuple[int, int]:
@@ -28,7 +30,7 @@ class YuvLayout(NamedTuple):
         """A view of three flat planes."""
         y = y.view(self.height, -1)[:, : self.width]
         u, v = (x.view(self.height // 2, -1)[:, : self.width // 2] for x in (u, v))
-        return YuvImage(y, u, v, self.matrix, self.full_range, self.orientation)
+        return YuvImage(y, u, v, self.matrix, self.full_range, self.orientation, self.pixel_aspect)
 
 
 class YuvPlanes(NamedTuple):
@@ -40,3 +42,7 @@ class YuvPlanes(NamedTuple):
     def size(self) -> tuple[int, int]:
         """The upright picture's (height, width)."""
         return self.layout.size
+
+    @property
+    def pixel_aspect(self) -> float:
+        return self.layout.pixel_aspect

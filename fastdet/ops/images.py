@@ -1,5 +1,6 @@
 """Images to a network's input."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -71,4 +72,8 @@ def _checked_device(name: str, image: ByteImage) -> torch.device:
     check_tensor(f"{name}.u", image.u, halved, "uint8")
     check_tensor(f"{name}.v", image.v, halved, "uint8")
     check_choice(f"{name}.matrix", image.matrix, Matrix)
+    if not 0 < image.pixel_aspect < math.inf:
+        raise FastdetError(
+            f"{name}.pixel_aspect: expected a positive number, got {image.pixel_aspect}"
+        )
     return image.y.device

@@ -73,9 +73,9 @@ class TracedKernels:
             if isinstance(image, YuvImage):
                 tensors += [image.y, image.u, image.v]
                 flags = image.full_range, *image.orientation
-                forms += [_MATRICES.index(image.matrix), *map(int, flags)]
+                forms += map(float, (_MATRICES.index(image.matrix), image.pixel_aspect, *flags))
             else:
-                tensors, forms = [*tensors, image], [*forms, -1, 0, 0, 0, 0]
+                tensors, forms = [*tensors, image], [*forms, -1.0, 1.0, 0.0, 0.0, 0.0, 0.0]
         *options, style, device = more
         return self._call(_OPS.preprocess, tensors, forms, *options, *style, device)
 
@@ -124,16 +124,17 @@ def _spec(flat: Sequence[float], kind: Any) -> YoloSpec:
     return YoloSpec(tuple(heads), int(flat[0]), kind)
 
 
-def _images(tensors: Sequence[Tensor], forms: Sequence[int]) -> list[ByteImage]:
+def _images(tensors: Sequence[Tensor], forms: Sequence[float]) -> list[ByteImage]:
     images: list[ByteImage] = []
     rest = iter(tensors)
-    for start in range(0, len(forms), 5):
-        matrix, (full_range, *turn) = forms[start], map(bool, forms[start + 1 : start + 5])
-        if matrix < 0:
+    for start in range(0, len(forms), 6):
+        number, aspect, *flags = forms[start : start + 6]
+        if number < 0:
             images.append(next(rest))
         else:
-            y, u, v = islice(rest, 3)
-            images.append(YuvImage(y, u, v, _MATRICES[matrix], full_range, Orientation(*turn)))
+            (y, u, v), (full_range, *turn) = islice(rest, 3), map(bool, flags)
+            matrix = _MATRICES[int(number)]
+            images.append(YuvImage(y, u, v, matrix, full_range, Orientation(*turn), aspect))
     return images
 
 
@@ -173,7 +174,7 @@ def register(kernels_for: Callable[[Backend, torch.device], Any]) -> None:
     )
     define(
         "preprocess",
-        "Tensor[] tensors, int[] forms, int[] size, int channels, bool letterbox, bool bgr, "
+        "Tensor[] tensors, float[] forms, int[] size, int channels, bool letterbox, bool bgr, "
         "str placement, float fill, float white, bool bgr_out, bool planar, Device device) "
         "-> Tensor",
         _preprocess_arguments,

@@ -83,6 +83,12 @@ class Sampling(NamedTuple):
     columns: Axis
 
 
+def shown_size(size: tuple[int, int], pixel_aspect: float) -> tuple[int, int]:
+    """The (height, width) in square pixels, to which a player stretches a picture of this size."""
+    height, width = size
+    return round(height / min(pixel_aspect, 1)), round(width * max(pixel_aspect, 1))
+
+
 def covered(image: tuple[int, int], canvas: tuple[int, int], letterbox: bool) -> tuple[int, int]:
     """The (height, width) that an image of this size takes on the canvas."""
     (height, width), (most_rows, most_columns) = image, canvas
@@ -131,13 +137,14 @@ def sampling_of(
     """`bgr` is the channel order of a tensor."""
     if isinstance(image, YuvImage):
         size, turn, colors = image.size, image.orientation, to_rgb(image.matrix, image.full_range)
+        shown = shown_size(size, image.pixel_aspect)
         planes = [Plane(x, 0, *x.stride()[:: -1 if turn.transpose else 1]) for x in image[:3]]
     else:
         size, turn, colors = (image.shape[0], image.shape[1]), Orientation(), _ALREADY_RGB
-        down, across, deeper = image.stride()
+        shown, (down, across, deeper) = size, image.stride()
         channels = (0, 0, 0) if image.shape[2] == 1 else (2, 1, 0) if bgr else (0, 1, 2)
         planes = [Plane(image, channel * deeper, down, across) for channel in channels]
-    start, span, _ = area_of(size, canvas, letterbox, placement)
+    start, span, _ = area_of(shown, canvas, letterbox, placement)
     rows, columns = (
         Axis(length, int(flipped), first, count, 1 / (count / length))
         for length, flipped, first, count in zip(size, turn[1:], start, span, strict=True)

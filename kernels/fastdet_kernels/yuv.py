@@ -31,6 +31,8 @@ class YuvImage(NamedTuple):
     matrix: Matrix = "bt601"
     full_range: bool = False
     orientation: Orientation = Orientation()
+    pixel_aspect: float = 1.0
+    """The width of a pixel over its height, in the upright picture. A letterbox honours it."""
 
     @property
     def size(self) -> tuple[int, int]:

@@ -35,7 +35,7 @@ def call_of(name, backend, device, batch=2):
         torch.randint(256, shape, generator=seeded(0), dtype=torch.uint8).to(device)
         for shape in ((6, 8), (3, 4), (3, 4), (5, 7, 3))
     )
-    images = [ops.YuvImage(y, u, v, "bt709", True, ops.Orientation(True, False, True)), rgb]
+    images = [ops.YuvImage(y, u, v, "bt709", True, ops.Orientation(True, False, True), 0.5), rgb]
     arguments = {
         "padded_nms": (*moved([boxes, scores]), RULES),
         "yolo_decode": (moved(heads), spec, size),

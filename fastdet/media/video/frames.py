@@ -10,7 +10,7 @@ import numpy as np
 from av.video.plane import VideoPlane
 from av.video.reformatter import VideoReformatter
 
-from fastdet.media.images import Picture
+from fastdet.media.images import AnamorphicPicture, Picture
 from fastdet.media.planes import YuvLayout, YuvPlanes
 from fastdet.media.tones import HDR_TRANSFERS, tone_mapped
 from fastdet_kernels.yuv import Matrix, Orientation
@@ -18,6 +18,7 @@ from fastdet_kernels.yuv import Matrix, Orientation
 # By FFmpeg's number. Like FFmpeg, take a stream that does not say (2) as BT.601.
 _MATRICES: dict[int, Matrix] = {1: "bt709", 2: "bt601", 5: "bt601", 6: "bt601", 9: "bt2020"}
 _FULL_RANGE = 2
+_MOST_STRETCH = 8  # A header that declares more is wrong. H.264's own table ends below 3.
 
 
 class _Converter(threading.local):
@@ -36,6 +37,8 @@ class DecodedFrame:
     orientation: Orientation
     to_bytes: Callable[[av.VideoFrame], np.ndarray] | None = None
     """Turns a frame into grey or BGR bytes, for a video whose values need `depth`'s rule."""
+    stored_aspect: float = 1.0
+    """The width of a pixel over its height, before the frame is turned."""
 
     @property
     def nbytes(self) -> int:
@@ -46,15 +49,16 @@ class DecodedFrame:
         frame = self.decoded
         name, height, width, planes = frame.format.name, frame.height, frame.width, frame.planes
         matrix = _MATRICES.get(frame.colorspace) if name in ("yuv420p", "yuvj420p") else None
+        aspect = 1 / self.stored_aspect if self.orientation.transpose else self.stored_aspect
         # At an odd size FFmpeg interpolates the chroma. Some decoders store rows bottom up.
         unusual = width % 2 or height % 2 or planes[0].line_size < 0
         if not matrix or unusual or frame.color_trc in HDR_TRANSFERS:
-            return Picture(self.bgr(), "bgr")
+            return AnamorphicPicture.of(Picture(self.bgr(), "bgr"), aspect)
         y, u, v = buffers = [np.frombuffer(plane, np.uint8) for plane in planes]  # type: ignore[call-overload]
         full_range = name == "yuvj420p" or frame.color_range == _FULL_RANGE
         lengths = len(y), len(u), len(v)
         return YuvPlanes(
-            buffers, YuvLayout(height, width, lengths, matrix, full_range, self.orientation)
+            buffers, YuvLayout(height, width, lengths, matrix, full_range, self.orientation, aspect)
         )
 
     def bgr(self) -> np.ndarray:
@@ -96,6 +100,21 @@ def _converted(frame: av.VideoFrame, layout: str) -> av.VideoFrame:
 def _values(plane: VideoPlane, dtype: str = "<u2") -> np.ndarray:
     rows = np.frombuffer(memoryview(plane), dtype).reshape(plane.height, -1)
     return rows[:, : plane.width]
+
+
+def aspect_follower(stream: av.VideoStream) -> Callable[[], float]:
+    """A function that gives the `stored_aspect` of the frame last decoded. Make it before decoding.
+
+    As in a player, a shape that the container declares overrides the codec's, which may change.
+    """
+    declared, codec = stream.sample_aspect_ratio, stream.codec_context
+    override = declared if declared != codec.sample_aspect_ratio else None
+
+    def current() -> float:
+        aspect = float(override or codec.sample_aspect_ratio or 1)
+        return aspect if 1 / _MOST_STRETCH <= aspect <= _MOST_STRETCH else 1.0
+
+    return current
 
 
 def orientation_of(frame: av.VideoFrame) -> Orientation:

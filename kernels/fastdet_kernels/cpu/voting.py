@@ -41,8 +41,8 @@ class _Sightings(NamedTuple):
     views: Array
     view_starts: Array
     """Each view's first row, and then the number of rows."""
-    margin: float
-    """A side that is this near to an inner edge of its view is cut."""
+    margins: tuple[float, float]
+    """A side that is this near to an inner edge of its view is cut: along x, and along y."""
 
 
 @compiled
@@ -68,12 +68,16 @@ def _area(a: _Corners) -> float:
 @compiled
 def _cut_sides(found: _Sightings, box: _Corners, view_id: int) -> tuple[bool, bool, bool, bool]:
     """Which of the left, top, right and bottom of `box` lie at an inner edge of the view."""
-    picture, view, margin = _rect(found.views, 0), _rect(found.views, view_id), found.margin
+    picture, view, (across, down) = (
+        _rect(found.views, 0),
+        _rect(found.views, view_id),
+        found.margins,
+    )
     return (
-        view[0] > picture[0] and box[0] < view[0] + margin,
-        view[1] > picture[1] and box[1] < view[1] + margin,
-        view[2] < picture[2] and box[2] > view[2] - margin,
-        view[3] < picture[3] and box[3] > view[3] - margin,
+        view[0] > picture[0] and box[0] < view[0] + across,
+        view[1] > picture[1] and box[1] < view[1] + down,
+        view[2] < picture[2] and box[2] > view[2] - across,
+        view[3] < picture[3] and box[3] > view[3] - down,
     )
 
 
@@ -196,14 +200,21 @@ def _vote(found: _Sightings, leaders: Array) -> tuple[Array, Array]:
 
 
 def vote(
-    boxes: Array, scores: Array, class_ids: Array, view_ids: Array, views: Array
+    boxes: Array,
+    scores: Array,
+    class_ids: Array,
+    view_ids: Array,
+    views: Array,
+    pixel_aspect: float,
 ) -> tuple[Array, Array, Array]:
     """The box, score and class of each object, in no order. Corners are in the picture's pixels.
 
     Args:
         view_ids: The row of `views` in which each box was found.
         views: The corners of the whole picture, and then of its tiles, row by row from the top.
+        pixel_aspect: The width of a pixel over its height.
     """
+    margin = _EDGE * float(max(views[1, 2] * pixel_aspect, views[1, 3]))
     order = np.lexsort((-scores, class_ids, view_ids))
     found = _Sightings(
         boxes=boxes[order].astype(np.float64),
@@ -213,7 +224,7 @@ def vote(
         is_taken=np.zeros(len(order), bool),
         views=views.astype(np.float64),
         view_starts=np.searchsorted(view_ids[order], np.arange(len(views) + 1)),
-        margin=_EDGE * float(views[1, 2:].max()),
+        margins=(margin / pixel_aspect, margin),
     )
     boxes, scores = _vote(found, np.argsort(-found.scores, kind="stable"))
     return boxes[scores > 0], scores[scores > 0], found.class_ids[scores > 0]
