@@ -29,11 +29,12 @@ def check_tensor(
     if not isinstance(tensor, Tensor):
         raise FastdetError(f"{name}: expected a tensor, got {type(tensor).__name__}")
     actual = tensor.shape
-    if actual != shape and not (_fits if is_dynamo_compiling() else _remembered_fits)(
-        actual, shape
-    ):
-        expected = ", ".join(map(str, shape))
-        raise FastdetError(f"{name}: expected shape [{expected}], got {list(actual)}")
+    if actual != shape:
+        # The lengths of an exporter's stand-in tensors may be symbols, which have no hash.
+        is_plain = not is_dynamo_compiling() and type(tensor) is Tensor
+        if not (_remembered_fits if is_plain else _fits)(actual, shape):
+            expected = ", ".join(map(str, shape))
+            raise FastdetError(f"{name}: expected shape [{expected}], got {list(actual)}")
     if tensor.dtype not in _DTYPES[kind]:
         raise FastdetError(f"{name}: expected {kind} values, got {tensor.dtype}")
     if device is not None and tensor.device != device:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops.arguments import check_tensor
-from fastdet.ops.backends import kernels_for
+from fastdet.ops.tracing import kernels_for
 from fastdet.options import Backend, Color, check_choice, checked_size
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.sampling import DARKNET_STYLE, ByteImage, InputStyle, Placement

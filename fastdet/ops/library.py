@@ -1,4 +1,4 @@
-"""The fixed-shape kernels as `torch.ops.fastdet`, which is how `torch.compile` sees them.
+"""The kernels as `torch.ops.fastdet`, for `torch.compile` and `torch.export`.
 
 Eager calls go round the dispatcher, whose cost is that of a small NMS. A schema has no room for a
 dataclass, so settings and specs travel as lists of numbers.
@@ -12,6 +12,7 @@ from typing import Any, get_args, get_origin
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import _register_namedtuple
 
 from fastdet.options import Backend
 from fastdet_kernels.box_coding import BoxCoding
@@ -28,6 +29,9 @@ _PADDED = f"({', '.join(['Tensor'] * len(PaddedDetections._fields))})"
 _YOLO = "Tensor[] heads, float[] spec, str kind, int[] size"
 _SSD = "Tensor[] locations, Tensor[] logits, Tensor priors, float[] coding"
 _MATRICES = get_args(Matrix)
+
+# So that an exported program that returns one can be saved.
+_register_namedtuple(PaddedDetections, serialized_type_name="fastdet.ops.PaddedDetections")
 
 
 def _plain_type(annotation: Any) -> Any:
@@ -68,7 +72,8 @@ class TracedKernels:
         return PaddedDetections(*self._call(_OPS.ssd_detect, *model, _flat(settings), mask))
 
     def preprocess(self, images: Sequence[ByteImage], *more: Any) -> Any:
-        tensors, forms = [], []
+        tensors: list[Tensor] = []
+        forms: list[float] = []
         for image in images:
             if isinstance(image, YuvImage):
                 tensors += [image.y, image.u, image.v]
@@ -138,6 +143,16 @@ def _images(tensors: Sequence[Tensor], forms: Sequence[float]) -> list[ByteImage
     return images
 
 
+def define_operator(
+    name: str, schema: str, run: Callable[..., Any], fake: Callable[..., Any]
+) -> Any:
+    """Add `torch.ops.fastdet.<name>`. `fake` gives empty results of the shapes that `run` would."""
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"fastdet::{name}", fake, lib=_LIBRARY)
+    return getattr(_OPS, name)
+
+
 def register(kernels_for: Callable[[Backend, torch.device], Any]) -> None:
     def define(
         name: str, schema: str, arguments: Callable[..., Any], fake: Callable[..., Any]
@@ -147,9 +162,7 @@ def register(kernels_for: Callable[[Backend, torch.device], Any]) -> None:
             device = given[-1] if name == "preprocess" else first.device
             return getattr(kernels_for(backend, device), name)(*arguments(*given))
 
-        _LIBRARY.define(f"{name}(str backend, {schema}")
-        _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-        torch.library.register_fake(f"fastdet::{name}", lambda _, *x: fake(*x), lib=_LIBRARY)
+        define_operator(name, f"(str backend, {schema}", run, lambda _, *x: fake(*x))
 
     define(
         "padded_nms",

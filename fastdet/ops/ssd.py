@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fastdet.ops.arguments import check_score_count, check_tensor, dense
-from fastdet.ops.backends import kernels_for
+from fastdet.ops.tracing import kernels_for
 from fastdet.options import Backend
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import PaddedDetections, nothing_found

@@ -5,9 +5,12 @@ from functools import lru_cache
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
+from fastdet.ops import backends
 from fastdet.ops.arguments import check_score_count, check_tensor, dense
-from fastdet.ops.backends import kernels_for
+from fastdet.ops.library import define_operator
+from fastdet.ops.tracing import is_traced, kernels_for, refuse_onnx_export
 from fastdet.options import Backend, checked_size
 from fastdet_kernels.box_coding import BoxCoding
 from fastdet_kernels.errors import FastdetError
@@ -23,6 +26,8 @@ def nms(
     A box [N, 4] is x1, y1, x2, y2. It is dropped when its IoU with a better survivor is above
     the threshold. The lower index wins a tie. Rows holding NaN or infinity are dropped.
     """
+    if is_traced():
+        return _recorded_nms(boxes, scores, None, iou_threshold, backend)
     return _nms(boxes, scores, None, iou_threshold, backend)
 
 
@@ -33,27 +38,56 @@ def batched_nms(
 
     For a batch of images, see `padded_nms`.
     """
+    if is_traced():
+        return _recorded_nms(boxes, scores, idxs, iou_threshold, backend)
+    return _batched_nms(boxes, scores, idxs, iou_threshold, backend)
+
+
+def _recorded_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou: float, backend: Backend
+) -> Tensor:
+    refuse_onnx_export()
+    if isinstance(iou, Tensor) and torch.jit.is_tracing():
+        raise FastdetError("iou_threshold: a trace needs a number, not a tensor")
+    idxs = None if idxs is None else idxs.detach()
+    kept: Tensor = _OPERATOR(boxes.detach(), scores.detach(), idxs, float(iou), backend)
+    return kept
+
+
+def _batched_nms(
+    boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou: float, backend: Backend
+) -> Tensor:
     if isinstance(boxes, Tensor) and not boxes.numel() and not torch.as_tensor(scores).numel():
         # Scripts pass torch.empty(0) for an empty scene, and torchvision takes any shape and type.
         return torch.empty(0, dtype=torch.int64, device=boxes.device)
     if isinstance(idxs, Tensor) and (idxs.is_floating_point() or idxs.dtype is torch.bool):
         # Callers often slice the classes out of a float table.
         idxs = (idxs.double() + 0.0).view(torch.int64)
-    return _nms(boxes, scores, idxs, iou_threshold, backend)
+    return _nms(boxes, scores, idxs, iou, backend)
+
+
+def _indices_like(boxes: Tensor, *_: object) -> Tensor:
+    return boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+
+
+# It checks its arguments at each call, so a graph that holds it takes any number of boxes.
+_OPERATOR = define_operator(
+    "nms",
+    "(Tensor boxes, Tensor scores, Tensor? idxs, float iou, str backend) -> Tensor",
+    _disable_dynamo(_batched_nms),  # Unlike `torch.compiler.disable`, this imports nothing.
+    _indices_like,
+)
 
 
 def _nms(
     boxes: Tensor, scores: Tensor, idxs: Tensor | None, iou: float, backend: Backend
 ) -> Tensor:
-    if torch.compiler.is_dynamo_compiling():  # The length depends on the data, so break the graph.
-        kept: Tensor = torch.compiler.disable(_nms)(boxes, scores, idxs, iou, backend)
-        return kept
     check_tensor("scores", scores, ("N",))
     count, device = scores.shape[0], scores.device
     check_tensor("boxes", boxes, (count, 4), "float", device)
     check_score_count(count)
     class_ids = dense("idxs", idxs, (count,), "integer", device)
-    kernels, limit = kernels_for(backend, device), _overlap_limit(float(iou))
+    kernels, limit = backends.kernels_for(backend, device), _overlap_limit(float(iou))
     if not count:
         return torch.empty(0, dtype=torch.int64, device=device)
     if scores.dtype is not torch.float64:

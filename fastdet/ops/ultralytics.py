@@ -11,6 +11,7 @@ from torch import Tensor
 from fastdet.ops.arguments import check_tensor
 from fastdet.ops.lost_images import check_no_image_is_lost
 from fastdet.ops.suppression import padded_nms
+from fastdet.ops.tracing import refuse_export
 from fastdet.ops.unpadded import all_of
 from fastdet.options import Backend
 from fastdet_kernels.errors import FastdetError
@@ -81,6 +82,7 @@ def non_max_suppression_v5(
 
 
 def _checked(prediction: Tensor | Sequence[Any], conf: float, iou: float, labels: Any) -> Tensor:
+    refuse_export("non_max_suppression")
     if labels is not None and any(map(len, labels)):
         raise FastdetError("labels: adding known labels to the predictions is not supported")
     table: Tensor = prediction[0] if isinstance(prediction, list | tuple) else prediction  # type: ignore[assignment]

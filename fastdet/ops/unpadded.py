@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from fastdet.ops.suppression import padded_nms
+from fastdet.ops.tracing import refuse_export
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import MAX_SCORES, NmsSettings
 
@@ -49,6 +50,7 @@ def every_survivor(
     boxes: Tensor, scores: Tensor, objectness: Tensor | None = None, **rules: Any
 ) -> tuple[Tensor, PaddedDetections]:
     """For cx, cy, w, h boxes: each survivor's image, and their first four fields, unpadded."""
+    refuse_export("unpadded NMS")
     rules |= {"centred": True, "conf": float(rules["conf"]), "iou": float(rules["iou"])}
     found, _ = all_of(lambda x: padded_nms(boxes, scores, x, objectness=objectness), None, **rules)
     used = (found.rows >= 0).nonzero(as_tuple=True)

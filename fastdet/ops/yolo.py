@@ -4,10 +4,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from fastdet.ops.arguments import check_score_count, check_tensor, dense
-from fastdet.ops.backends import kernels_for
+from fastdet.ops.tracing import is_traced, kernels_for
 from fastdet.options import Backend, checked_size
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import PaddedDetections, nothing_found
@@ -75,7 +74,7 @@ def yolo_detect(
 
 def _check_heads(heads: Sequence[Tensor], spec: YoloSpec) -> tuple[int, int, torch.device]:
     """Returns the batch size, the rows per image and the device."""
-    if is_dynamo_compiling() or isinstance(heads, Tensor) or set(map(type, heads)) != {Tensor}:
+    if is_traced() or isinstance(heads, Tensor) or set(map(type, heads)) != {Tensor}:
         return _check_new_heads(heads, spec)
     # The checks take a tenth of a call, and depend on nothing but this.
     key = spec, *[(head.shape, head.dtype, head.device) for head in heads]

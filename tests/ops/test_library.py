@@ -1,13 +1,16 @@
-"""The fixed-shape ops under `torch.compile`."""
+"""The ops under `torch.compile`, `torch.export` and tracing."""
 
+import io
 from dataclasses import replace
 
 import pytest
 import torch
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_flatten, tree_unflatten
 
-from fastdet import ops
-from fastdet.ops import library
+from fastdet import FastdetError, ops
+from fastdet.ops import library, tracing
 from tests.ops.inputs import clustered_boxes, seeded, ssd_model, yolo_model
 
 RULES = ops.NmsSettings(max_det=9, conf=0.3, clip=(300, 200), diou_exponent=0.6, top_k_per_class=4)
@@ -75,7 +78,7 @@ def test_a_full_graph_gives_the_eager_result(backend, device, name):
 def test_opcheck(backend, device, name, monkeypatch):
     call, arguments = call_of(name, backend, device)
     with monkeypatch.context() as patch, Calls() as calls:
-        patch.setattr(torch.compiler, "is_dynamo_compiling", lambda: True)
+        patch.setattr(tracing, "is_traced", lambda: True)
         call(*arguments)
     [(op, given)] = calls.ours
     assert set(torch.library.opcheck(op, given).values()) == {"SUCCESS"}
@@ -91,7 +94,7 @@ def test_every_setting_passes_through_the_schema():
         assert library._settings(library._flat(settings)) == settings
 
 
-def test_nms_breaks_the_graph_and_runs():
+def test_nms_compiles():
     boxes, scores = clustered_boxes(30, seed=0), torch.rand(30, generator=seeded(0))
     compiled = torch.compile(lambda *x: ops.nms(*x, 0.5) + 1, backend="aot_eager")
     assert torch.equal(compiled(boxes, scores), ops.nms(boxes, scores, 0.5) + 1)
@@ -108,3 +111,84 @@ def test_inductor_with_settings_made_inside_the_graph():
     compiled = torch.compile(best_scores, fullgraph=True)
     for conf in (0.3, 0.99):
         torch.testing.assert_close(compiled(heads, conf), best_scores(heads, conf))
+
+
+class Calling(torch.nn.Module):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def forward(self, *tensors):
+        return self.function(*tensors)
+
+
+def module_of(name, batch=2):
+    """An op as a module, and the tensors among its arguments."""
+    call, arguments = call_of(name, "auto", "cpu", batch)
+    leaves, structure = tree_flatten(arguments)
+
+    def with_tensors(*tensors):
+        given = iter(tensors)
+        filled = [next(given) if isinstance(x, torch.Tensor) else x for x in leaves]
+        return call(*tree_unflatten(filled, structure))
+
+    return Calling(with_tensors), tuple(x.detach() for x in leaves if isinstance(x, torch.Tensor))
+
+
+def reloaded(program, tools):
+    tools.save(program, file := io.BytesIO())
+    file.seek(0)
+    return tools.load(file)
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_an_export_is_right_for_new_inputs(name):
+    (module, example), (_, new) = module_of(name), module_of(name, batch=3)
+    batch = {} if "preprocess" in name else {0: torch.export.Dim("batch", min=2, max=64)}
+    program = torch.export.export(module, example, dynamic_shapes=((batch,) * len(example),))
+    new = [x.flip(0) for x in new]
+    found = reloaded(program, torch.export).module()(*new)
+    torch.testing.assert_close(tuple(found), tuple(module(*new)), rtol=0, atol=0)
+
+
+def scene(count):
+    scores = torch.rand(count, generator=seeded(count))
+    return clustered_boxes(count, seed=count), scores, (scores * 99).floor() % 2
+
+
+RECORDERS = {
+    "trace": lambda *x: reloaded(torch.jit.trace(*x), torch.jit),
+    "make_fx": lambda module, example: make_fx(module)(*example),
+    "export": lambda *x, strict=False: torch.export.export(
+        *x, dynamic_shapes=(({0: torch.export.Dim("boxes")},) * 3,), strict=strict
+    ).module(),
+    "strict export": lambda *x: RECORDERS["export"](*x, strict=True),
+    "onnx": lambda *x: torch.onnx.export(*x, io.BytesIO(), dynamo=False),
+}
+NMS = Calling(lambda *x: (ops.nms(*x[:2], 0.5), ops.batched_nms(*x, 0.5)))
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::FutureWarning")
+@pytest.mark.parametrize("recorder", ["trace", "make_fx", "export", "strict export"])
+def test_recorded_nms_is_right_for_any_number_of_boxes(recorder):
+    recorded = RECORDERS[recorder](NMS, scene(0 if recorder == "trace" else 30))
+    for count in 0, 50:
+        torch.testing.assert_close(recorded(*scene(count)), NMS(*scene(count)))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    ("recorder", "name", "message"),
+    [
+        *(("trace", name, "Use torch.export") for name in NAMES),
+        *(("onnx", name, "cannot be exported to ONNX") for name in ("nms", "yolo_detect")),
+        *((recorder, "table", "cannot be traced or exported") for recorder in ("trace", "make_fx")),
+    ],
+)
+def test_what_cannot_be_recorded_says_so(recorder, name, message):
+    others = {
+        "nms": (NMS, scene(30)),
+        "table": (Calling(ops.non_max_suppression), (torch.ones(1, 9, 6),)),
+    }
+    with pytest.raises(FastdetError, match=message):
+        RECORDERS[recorder](*others.get(name) or module_of(name))
