@@ -84,3 +84,14 @@ def test_nothing_is_replaced_unasked(workplace, tmp_path):
     for more, message in ([], "this exists"), (["--out", "squares.weights"], "is an input"):
         result = CliRunner().invoke(app, ["export", "--model", "squares.cfg", *more])
         assert (result.exit_code, message in result.output) == (2, True)
+
+
+def test_a_data_file_gives_the_names(tmp_path, monkeypatch):
+    exported = []
+    monkeypatch.setattr("fastdet.models.export.export_onnx", lambda x, _: exported.append(x.names))
+    (tmp_path / "pets.txt").write_text("cat\ndog\n")
+    (data := tmp_path / "obj.data").write_text("names = pets.txt\n")
+    command = ["export", "--model", str(write_model(tmp_path, SMALL)), "--data", str(data)]
+    assert CliRunner().invoke(app, command).exit_code == 0
+    assert CliRunner().invoke(app, [*command, "--names", "coco"]).exit_code == 2
+    assert exported == [("cat", "dog")]
