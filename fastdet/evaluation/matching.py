@@ -1,18 +1,11 @@
 """Pairing a dataset's classes with a model's, by name."""
 
-import re
-import unicodedata
 from collections import defaultdict
 from collections.abc import Sequence
 
-from fastdet.catalogue import COCO_SPELLINGS
 from fastdet.evaluation.dataset import Dataset
+from fastdet.models.class_choice import comparable
 from fastdet_kernels.errors import FastdetError
-
-
-def _comparable(name: str) -> str:
-    squeezed = re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
-    return COCO_SPELLINGS.get(squeezed, squeezed).replace(" ", "")
 
 
 def _are_numbers(names: Sequence[str]) -> bool:
@@ -34,14 +27,14 @@ def match_classes(
 
     by_name = defaultdict(list)
     for class_id, name in enumerate(names):
-        by_name[_comparable(name)].append(class_id)
+        by_name[comparable(name)].append(class_id)
     labelled = {truth.class_index for sample in dataset.samples for truth in sample.truths}
     matches: dict[int, int] = {}
     lacking = []
     # Labelled classes go first, so that an unused class of the same name cannot take their match.
     for index in sorted(range(len(dataset.names)), key=lambda index: index not in labelled):
         name = dataset.names[index]
-        alike = by_name.get(_comparable(name), [])
+        alike = by_name.get(comparable(name), [])
         alike = [class_id for class_id in alike if names[class_id] == name] or alike
         if len(alike) == 1 and alike[0] not in matches:
             matches[alike[0]] = index

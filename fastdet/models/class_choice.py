@@ -1,17 +1,17 @@
 """Which of a model's classes a user has asked for."""
 
+import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 from numbers import Integral
 
-import numpy as np
-from torch import Tensor
-
+from fastdet.catalogue import COCO_SPELLINGS
 from fastdet_kernels.errors import FastdetError
 
 Classes = int | str | Iterable[int | str] | None
 
-# Words for one class that are not spelled alike. VOC, COCO and Darknet differ on several.
+# Words for one class that are not spelled alike. They only lead to a suggestion.
 _SYNONYMS = (
     ("person", "people", "human", "pedestrian", "man", "men", "woman", "women", "child"),
     ("bicycle", "bike"),
@@ -30,11 +30,11 @@ def chosen_classes(classes: Classes, names: tuple[str, ...]) -> tuple[int, ...] 
     if classes is None:
         return None
     chosen: set[int] = set()
-    listed = classes.tolist() if isinstance(classes, np.ndarray | Tensor) else classes
+    listed = classes.tolist() if hasattr(classes, "tolist") else classes  # An array or a tensor.
     is_one = isinstance(listed, str) or not isinstance(listed, Iterable)
     for wanted in [listed] if is_one else listed:  # type: ignore[union-attr]
-        if isinstance(wanted, str) and wanted in names:
-            chosen |= {class_id for class_id, name in enumerate(names) if name == wanted}
+        if isinstance(wanted, str) and (own := own_spelling(wanted, names)) in names:
+            chosen |= {class_id for class_id, name in enumerate(names) if name == own}
         elif isinstance(wanted, Integral) and 0 <= int(wanted) < len(names):
             chosen.add(int(wanted))
         else:
@@ -44,6 +44,20 @@ def chosen_classes(classes: Classes, names: tuple[str, ...]) -> tuple[int, ...] 
                 f"got {wanted!r}" + (f". Did you mean {meant!r}?" if meant else "")
             )
     return tuple(sorted(chosen))
+
+
+def comparable(name: str) -> str:
+    """A class name without case, spaces, `_` and `-`, and in COCO's words where VOC's differ."""
+    squeezed = re.sub(r"[\s_-]", "", unicodedata.normalize("NFC", name).casefold())
+    return COCO_SPELLINGS.get(squeezed, squeezed).replace(" ", "")
+
+
+def own_spelling(word: str, names: tuple[str, ...]) -> str:
+    """The one of `names` that `word` spells in another way. Without just one, `word` itself."""
+    if word in names or not any(map(str.isalpha, word)):  # -1 is not class 1.
+        return word
+    alike = {name for name in names if comparable(name) == comparable(word)}
+    return alike.pop() if len(alike) == 1 else word
 
 
 def _name_meant(word: str, names: tuple[str, ...]) -> str | None:
