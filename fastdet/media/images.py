@@ -1,4 +1,4 @@
-"""Every accepted kind of image as upright pixels. Alpha is dropped, as Darknet drops it."""
+"""Every accepted kind of image as upright pixels. Alpha is not blended, as in Darknet."""
 
 import os
 import re
@@ -19,7 +19,7 @@ from torch import Tensor
 from fastdet.files import StrPath, naming
 from fastdet.media.choice import ValueRange, checked_range
 from fastdet.media.depth import to_bytes
-from fastdet.media.stills.page import Page, Unreadable, upright
+from fastdet.media.stills.page import Page, Unreadable, upright, with_stencil_shown
 from fastdet.options import Color
 from fastdet_kernels.errors import FastdetError
 
@@ -214,7 +214,7 @@ def _from_pil(image: PIL.Image.Image, value_range: ValueRange | None) -> np.ndar
     with naming(name):  # Pillow decodes at first use.
         if data := _undecoded_file(image):
             return cv2.cvtColor(next(_decode_pages(data, name, value_range)), cv2.COLOR_BGR2RGB)
-        pixels = _from_array(values_of(image), value_range, name)
+        pixels = _from_array(with_stencil_shown(values_of(image)), value_range, name)
         return np.atleast_3d(upright(pixels, orientation_of(image)))
 
 

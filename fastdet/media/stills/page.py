@@ -44,12 +44,30 @@ def check_size(height: int, width: int) -> None:
 
 def as_bgr(rgb: np.ndarray) -> np.ndarray:
     """Grey or RGB pixels, with or without alpha, as a page holds them."""
-    rgb = np.atleast_3d(rgb)
+    rgb = with_stencil_shown(np.atleast_3d(rgb))
     if rgb.shape[2] < 3:
         return rgb[..., :1]
     if rgb.dtype in (np.uint8, np.uint16) and rgb.shape[2] <= 4:
         return cv2.cvtColor(rgb, cv2.COLOR_RGBA2BGR)  # Many times as fast as NumPy's copy.
     return rgb[..., 2::-1]
+
+
+def with_stencil_shown(pixels: np.ndarray) -> np.ndarray:
+    """A picture of one colour, drawn by its alpha alone, on white or black. Others are unchanged.
+
+    Icons and QR codes are often stored so, and would be blank without their alpha.
+    """
+    if pixels.shape[2:] not in ((2,), (4,)) or pixels.dtype not in (np.uint8, np.uint16):
+        return pixels
+    ink, alpha = pixels[0, 0, :-1], pixels[..., -1:]
+    # Checking one row first rules out most pictures quickly.
+    is_one_colour = all((x[..., :-1] == ink).all() for x in (pixels[len(pixels) // 2], pixels))
+    if not is_one_colour or alpha.min() == alpha.max():
+        return pixels
+    white = np.iinfo(pixels.dtype).max
+    paper, shares = white if ink.mean() < white / 2 else 0, np.linspace(0, 1, white + 1)[:, None]
+    by_alpha = np.rint(shares * ink + (1 - shares) * paper).astype(pixels.dtype)
+    return np.asarray(by_alpha[alpha[..., 0]])
 
 
 def for_ordinary_screen(page: Page, primaries: int, transfer: int) -> Page:
