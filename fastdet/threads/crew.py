@@ -11,7 +11,7 @@ from fastdet.threads.cores import usable_cores as usable_cores
 
 _Item = TypeVar("_Item")
 Producer = Generator[_Item | None, None, None]
-"""A None is not passed on. It only gives the thread a chance to stop."""
+"""A generator of items. It may yield None, which only gives its thread a chance to stop."""
 Weigh = Callable[[Any], float]
 """How much of a channel's room an item takes: usually 1, more if large, and less if tiny."""
 
@@ -30,7 +30,7 @@ def _halt(stopping: threading.Event, threads: list[threading.Thread]) -> None:
 
 
 class Crew:
-    """Leaving it stops its threads. An exception in one of them is raised to the consumer.
+    """Threads that run producers until its `with` block ends. Their errors reach the consumer.
 
     Each method returns its producers' items in lists. An empty list says that none came for a
     while, which lets the consumer keep a deadline.
@@ -54,9 +54,7 @@ class Crew:
 
     def ahead(self, producer: Producer[_Item]) -> Iterator[list[_Item]]:
         """The producer's items, of which one may wait while it makes the next."""
-        channel = Channel[_Item](1)
-        self._start(lambda: self._pour(producer, channel, None))
-        return self._drain(channel)
+        return self.interleaved([producer], 1, 1, None)
 
     def interleaved(
         self, producers: Iterable[Producer[_Item]], workers: int, room: int, weigh: Weigh | None

@@ -17,7 +17,8 @@ from fastdet_kernels.cpu.threads import in_parallel
 _Part = TypeVar("_Part")
 _Result = TypeVar("_Result")
 
-# In a lane's largest layer. Fewer images repeat each call's overhead, and more leave the cache.
+# A lane takes as many images as fill these bytes in the network's largest layer. Fewer repeat each
+# call's overhead, and more leave the cache.
 _LAYER_BYTES, _MOST_IMAGES = 15 << 20, 8
 _inside = threading.local()
 
@@ -27,7 +28,7 @@ def images_per_lane(layer_bytes: int) -> int:
 
 
 def lane_count() -> int:
-    """1 within a lane, and where its threads could not be limited."""
+    """How many lanes may run: 1 within a lane, or where a lane's threads cannot be limited."""
     is_inside = getattr(_inside, "a_lane", False)
     return 1 if is_inside or not openmp.libraries() else torch.get_num_threads()
 

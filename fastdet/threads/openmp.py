@@ -25,7 +25,7 @@ def libraries() -> list[Any]:
 
 
 def limit_threads(most: int) -> None:
-    """Unlike `torch.set_num_threads`, for this thread alone."""
+    """Limit PyTorch's ops in this thread alone, which `torch.set_num_threads` cannot do."""
     torch.get_num_threads()  # PyTorch would set its own count at a thread's first op.
     for library in libraries():
         library.set_num_threads(most)
@@ -33,7 +33,7 @@ def limit_threads(most: int) -> None:
 
 @cache
 def survive_forks() -> None:
-    """OpenMP's threads do not survive a fork, and a child that waited for them would hang."""
+    """Limit a forked child to one thread. It would hang on OpenMP's, which a fork does not keep."""
     if libraries() and hasattr(os, "register_at_fork"):
         os.register_at_fork(after_in_child=lambda: limit_threads(1))
 

@@ -1,4 +1,4 @@
-"""The one pool of threads that all of fastdet's work on a CPU shares.
+"""The pool of threads that help with one computation: a kernel, a network or a list of images.
 
 The caller always takes part, and never waits for a helper to start. So work may be nested, and goes
 on at the speed of the threads that have a core.
