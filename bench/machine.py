@@ -57,7 +57,7 @@ def _cpu_name():
 def _hardware_and_versions():
     import torch
 
-    from fastdet_kernels.cpu.vectors import INSTRUCTION_SET, WIDTH
+    from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET, WIDTH
 
     versions = {"Python": platform.python_version()}
     for package in _PACKAGES:

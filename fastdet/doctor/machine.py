@@ -44,7 +44,7 @@ def kernels_name(backend: Backend, device: torch.device) -> str:
 
 
 def what_runs(placement: Placement) -> Iterator[str]:
-    from fastdet_kernels.cpu.vectors import INSTRUCTION_SET
+    from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
 
     device, backend, graphs = placement
     # The trial has tried Triton in a child. Here, a faulty kernel could end the report.

@@ -10,7 +10,7 @@ from fastdet.detections import Detections
 from fastdet.media.images import Picture
 from fastdet.options import DetectOptions
 from fastdet.wording import counted
-from fastdet_kernels.cpu.voting import vote
+from fastdet_kernels.cpu.detection.voting import vote
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.yuv import YuvImage
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import HALF, ONE, ZERO, Array, compiled, inlined
+from fastdet_kernels.cpu.codegen.jit import HALF, ONE, ZERO, Array, compiled, inlined
 
 _PQ, _HLG, _BT709, _DISPLAY_P3 = 16, 18, 1, 12  # Transfers and primaries in ITU-T H.273.
 HDR_TRANSFERS = (_PQ, _HLG)

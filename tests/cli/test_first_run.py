@@ -15,7 +15,7 @@ from typer.testing import CliRunner
 
 from fastdet import catalogue
 from fastdet.cli import app
-from fastdet_kernels.cpu.jit import compiled
+from fastdet_kernels.cpu.codegen.jit import compiled
 from tests.cli.commands import files, run, save, saved
 from tests.media.clips import played
 from training import markers
@@ -105,6 +105,6 @@ def test_kernels_run_uncached_on_a_full_disk(tmp_path, monkeypatch):
     compiled(double)(1)
     again = compiled(double)
     assert (again(4), sum(again.stats.cache_hits.values())) == (8, 1)
-    monkeypatch.setattr("fastdet_kernels.cpu.jit._digest_of_sources", lambda: "after an edit")
+    monkeypatch.setattr("fastdet_kernels.cpu.codegen.jit._digest_of_sources", lambda: "after an edit")
     edited = compiled(double)
     assert (edited(4), sum(edited.stats.cache_hits.values())) == (8, 0)

@@ -15,10 +15,10 @@ from fastdet.models.graph import cpu, cpu_chains, cpu_passes, layers
 from fastdet.models.graph.cpu_weights import Method
 from fastdet.models.graph.plan import IMAGE
 from fastdet.models.graph.units import Affine, Conv, Geometry, L2Norm
-from fastdet_kernels.cpu.jobs import Kind
-from fastdet_kernels.cpu.tile import PANEL, aligned_floats
-from fastdet_kernels.cpu.vectors import WIDTH
-from fastdet_kernels.cpu.winograd import SCHEMES
+from fastdet_kernels.cpu.codegen.vectors import WIDTH
+from fastdet_kernels.cpu.network.bands import Kind
+from fastdet_kernels.cpu.network.tile import PANEL, aligned_floats
+from fastdet_kernels.cpu.network.winograd import SCHEMES
 from tests.models.test_graph import graph_of, noise
 from tests.paths import ROOT
 
@@ -197,7 +197,7 @@ def test_the_same_on_narrower_vectors(width, features):
         pytest.skip("needs an x86 CPU with wider vectors")
     program = f"""
 import pytest, sys
-from fastdet_kernels.cpu.vectors import WIDTH
+from fastdet_kernels.cpu.codegen.vectors import WIDTH
 assert WIDTH == {width}
 sys.exit(pytest.main([{__file__!r}, "-qx", "-k", "not narrower", "-p", "no:cacheprovider"]))
 """

@@ -9,7 +9,7 @@ from torch import nn
 
 from fastdet.models.graph.cpu import CpuProgram
 from fastdet.models.graph.fast_modules import with_fast_convolutions
-from fastdet_kernels.cpu.vectors import INSTRUCTION_SET
+from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
 from tests.models.test_graph import noise
 
 pytestmark = pytest.mark.skipif(not INSTRUCTION_SET, reason="needs AVX2, AVX-512 or NEON")

@@ -3,7 +3,7 @@
 import numba
 import pytest
 
-from fastdet_kernels.cpu.jit import compiled
+from fastdet_kernels.cpu.codegen.jit import compiled
 
 HARMS = {
     "empty": lambda data: b"",

@@ -15,11 +15,11 @@ from fastdet.models.graph.cpu_weights import PackedWeights
 from fastdet.models.graph.layers import Convolution
 from fastdet.models.graph.network import Graph
 from fastdet.threads import openmp
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import FIRST_SHARED, MOST_SPACES
-from fastdet_kernels.cpu.schedule import Schedule
-from fastdet_kernels.cpu.tile import aligned_floats
-from fastdet_kernels.cpu.vectors import INSTRUCTION_SET
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
+from fastdet_kernels.cpu.network.bands import FIRST_SHARED, MOST_SPACES
+from fastdet_kernels.cpu.network.schedule import Schedule
+from fastdet_kernels.cpu.network.tile import aligned_floats
 
 _MOST_PLANS = 16
 # In the largest buffer, for each thread. More images at once would only leave the cache.

@@ -11,9 +11,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from fastdet.models.graph.cpu_passes import Pass, Passes, TorchPass
-from fastdet_kernels.cpu.jobs import Kind
-from fastdet_kernels.cpu.vectors import WIDTH, whole_vectors
-from fastdet_kernels.cpu.winograd import SCHEMES
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, whole_vectors
+from fastdet_kernels.cpu.network.bands import Kind
+from fastdet_kernels.cpu.network.winograd import SCHEMES
 
 Span = tuple[int, int]
 """The first row or filter, and the one after the last. Rows are counted through the batch."""

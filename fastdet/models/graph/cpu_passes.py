@@ -17,12 +17,12 @@ from fastdet.models.graph.cpu_weights import PackedWeights, best_method, per_cha
 from fastdet.models.graph.layers import Shape
 from fastdet.models.graph.network import Graph
 from fastdet.models.graph.plan import IMAGE, Step
-from fastdet_kernels.cpu.channelwise import DEPTHWISE_SHAPES
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import Kind, Windows
-from fastdet_kernels.cpu.tile import PANEL
-from fastdet_kernels.cpu.vectors import WIDTH, whole_vectors
-from fastdet_kernels.cpu.winograd import SCHEMES
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, whole_vectors
+from fastdet_kernels.cpu.network.bands import Kind, Windows
+from fastdet_kernels.cpu.network.channelwise import DEPTHWISE_SHAPES
+from fastdet_kernels.cpu.network.tile import PANEL
+from fastdet_kernels.cpu.network.winograd import SCHEMES
 
 _SLOPES = {"linear": 1, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0}
 _CURVES = {"relu6": Kind.RELU6, "logistic": Kind.LOGISTIC, "swish": Kind.SWISH, "mish": Kind.MISH}

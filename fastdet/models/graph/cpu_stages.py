@@ -7,12 +7,20 @@ from functools import cache
 
 from fastdet.models.graph.cpu_chains import Chain, Span, best_chunk
 from fastdet.models.graph.cpu_passes import Buffer, Pass, Place, TorchPass
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import ABSOLUTE, SCRATCH, Grid, Job, Kind, address, table_floats
-from fastdet_kernels.cpu.schedule import Stage, Task
-from fastdet_kernels.cpu.tile import TILE_HEIGHT, aligned_floats, whole_lines
-from fastdet_kernels.cpu.vectors import whole_vectors
-from fastdet_kernels.cpu.winograd import SCHEMES, workspace_sizes
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.vectors import whole_vectors
+from fastdet_kernels.cpu.network.bands import (
+    ABSOLUTE,
+    SCRATCH,
+    Grid,
+    Job,
+    Kind,
+    address,
+    table_floats,
+)
+from fastdet_kernels.cpu.network.schedule import Stage, Task
+from fastdet_kernels.cpu.network.tile import TILE_HEIGHT, aligned_floats, whole_lines
+from fastdet_kernels.cpu.network.winograd import SCHEMES, workspace_sizes
 
 Locations = Mapping[Buffer, tuple[int, int]]
 """Each buffer's space, and the floats from the start of that space."""

@@ -10,12 +10,12 @@ from torch import Tensor
 
 from fastdet.models.graph.layers import Convolution, Shape
 from fastdet.models.graph.network import Graph
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import Kind
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.vectors import whole_vectors
+from fastdet_kernels.cpu.network.bands import Kind
+from fastdet_kernels.cpu.network.tile import PANEL, aligned_floats, in_panels, panel_width
+from fastdet_kernels.cpu.network.winograd import SCHEMES
 from fastdet_kernels.cpu.threads import in_parallel
-from fastdet_kernels.cpu.tile import PANEL, aligned_floats, in_panels, panel_width
-from fastdet_kernels.cpu.vectors import whole_vectors
-from fastdet_kernels.cpu.winograd import SCHEMES
 
 # What it costs to transform one value, or to fetch one weight from memory, in multiplications.
 _TRANSFORM_COST, _WEIGHT_COST = 10, 14

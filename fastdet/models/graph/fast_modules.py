@@ -14,8 +14,8 @@ from fastdet.models.graph.network import Graph
 from fastdet.models.graph.plan import IMAGE, Step, make_plan
 from fastdet.models.graph.units import Conv
 from fastdet.threads import openmp
-from fastdet_kernels.cpu.vectors import INSTRUCTION_SET
-from fastdet_kernels.cpu.winograd import SCHEMES
+from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
+from fastdet_kernels.cpu.network.winograd import SCHEMES
 
 _FEWEST_PRODUCTS = 20_000_000  # In one image. Below this, Python takes longer than is saved.
 _FEWEST_CHANNELS = 32  # With fewer, or twice that at stride 2, oneDNN is as fast.

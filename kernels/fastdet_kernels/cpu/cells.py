@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import Array, compiled
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
 
 PATCH = 4
 """The cells along each side of a patch."""

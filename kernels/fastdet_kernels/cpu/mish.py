@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet_kernels.cpu.jit import HALF, ONE, Array, compiled
+from fastdet_kernels.cpu.codegen.jit import HALF, ONE, Array, compiled
 
 _TWO, _LOG2_E = np.float32(2), np.float32(1 / math.log(2))
 # The exponential stays a normal fp32 between these, and beyond them the result is 0 or x.

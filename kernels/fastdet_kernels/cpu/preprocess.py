@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet_kernels.cpu.jit import Array, compiled, flat_memory
+from fastdet_kernels.cpu.codegen.jit import Array, compiled, flat_memory
 from fastdet_kernels.sampling import (
     GREY_BITS,
     GREY_WEIGHTS,

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import HALF, ZERO, Array, compiled, inlined
+from fastdet_kernels.cpu.codegen.jit import HALF, ZERO, Array, compiled, inlined
 from fastdet_kernels.settings import NmsSettings
 
 Box = tuple[Any, Any, Any, Any]

@@ -6,8 +6,8 @@ import numpy as np
 from torch import Tensor
 
 from fastdet_kernels.activations import SIGMOID, SOFTMAX, SOFTMAX_WITH_BACKGROUND
-from fastdet_kernels.cpu.jit import ONE, ZERO, Array, compiled, inlined, read
-from fastdet_kernels.cpu.keys import make_key
+from fastdet_kernels.cpu.codegen.jit import ONE, ZERO, Array, compiled, inlined, read
+from fastdet_kernels.cpu.detection.keys import make_key
 from fastdet_kernels.settings import NmsSettings
 
 NON_FINITE = -1

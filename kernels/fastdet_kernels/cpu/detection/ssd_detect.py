@@ -12,8 +12,17 @@ import numpy as np
 from torch import Tensor
 
 from fastdet_kernels.activations import SIGMOID, SOFTMAX_WITH_BACKGROUND
-from fastdet_kernels.cpu.batch import detect_batch
-from fastdet_kernels.cpu.candidates import (
+from fastdet_kernels.cpu.codegen.jit import (
+    ONE,
+    Array,
+    as_float32,
+    as_stored,
+    compiled,
+    read,
+    row_start,
+)
+from fastdet_kernels.cpu.detection.batch import detect_batch
+from fastdet_kernels.cpu.detection.candidates import (
     NON_FINITE,
     Selection,
     allowed_classes,
@@ -21,9 +30,8 @@ from fastdet_kernels.cpu.candidates import (
     select_row,
     selection_of,
 )
-from fastdet_kernels.cpu.jit import ONE, Array, as_float32, as_stored, compiled, read, row_start
-from fastdet_kernels.cpu.lanes import LANES, any_outside
-from fastdet_kernels.cpu.ssd_math import Coding, decode_corners
+from fastdet_kernels.cpu.detection.comparison import LANES, any_outside
+from fastdet_kernels.cpu.detection.ssd_math import Coding, decode_corners
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 from fastdet_kernels.ssd_spec import SsdSpec

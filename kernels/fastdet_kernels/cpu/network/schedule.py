@@ -18,12 +18,12 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 
-from fastdet_kernels.cpu import channelwise, winograd
-from fastdet_kernels.cpu.direct import direct_convolution
-from fastdet_kernels.cpu.jit import Array, compiled
-from fastdet_kernels.cpu.jobs import MOST_SPACES, Grid, Job, Kind, Windows
-from fastdet_kernels.cpu.tracing import INT32, INT64, Int, call, emit, traced, when
-from fastdet_kernels.cpu.vectors import Floats
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
+from fastdet_kernels.cpu.codegen.tracing import INT32, INT64, Int, call, emit, traced, when
+from fastdet_kernels.cpu.codegen.vectors import Floats
+from fastdet_kernels.cpu.network import channelwise, winograd
+from fastdet_kernels.cpu.network.bands import MOST_SPACES, Grid, Job, Kind, Windows
+from fastdet_kernels.cpu.network.direct import direct_convolution
 
 Task = Sequence[Job]
 Stage = Sequence[Task]

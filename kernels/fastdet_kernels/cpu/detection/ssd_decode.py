@@ -9,8 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet_kernels.cpu.jit import Array, as_float32, as_stored, compiled, row_start
-from fastdet_kernels.cpu.ssd_math import Coding, decode_corners
+from fastdet_kernels.cpu.codegen.jit import Array, as_float32, as_stored, compiled, row_start
+from fastdet_kernels.cpu.detection.ssd_math import Coding, decode_corners
 from fastdet_kernels.ssd_spec import SsdSpec
 
 

@@ -3,10 +3,10 @@
 This serves 1x1 layers, first layers, and whatever else Winograd's method does not suit.
 """
 
-from fastdet_kernels.cpu.jobs import Job, Table, chunks, find_cells, table_pitch
-from fastdet_kernels.cpu.tile import Cells, Output, Rows, multiply
-from fastdet_kernels.cpu.tracing import least, loop, subroutine, where
-from fastdet_kernels.cpu.vectors import Floats, Vector, whole_vectors
+from fastdet_kernels.cpu.codegen.tracing import least, loop, subroutine, where
+from fastdet_kernels.cpu.codegen.vectors import Floats, Vector, whole_vectors
+from fastdet_kernels.cpu.network.bands import Job, Table, chunks, find_cells, table_pitch
+from fastdet_kernels.cpu.network.tile import Cells, Output, Rows, multiply
 
 _DEEPEST_PANEL = 1200  # In taps times channels. A deeper one is taken by taps, to stay in cache.
 _BITS_OF_ONE = 0x3F800000

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet_kernels.cpu.jit import ZERO, Array, as_float32, compiled
-from fastdet_kernels.cpu.keys import INDEX_BITS, make_key
-from fastdet_kernels.cpu.overlap import Measure
-from fastdet_kernels.cpu.suppress import NO_CLASS_IDS, suppress
+from fastdet_kernels.cpu.codegen.jit import ZERO, Array, as_float32, compiled
+from fastdet_kernels.cpu.detection.keys import INDEX_BITS, make_key
+from fastdet_kernels.cpu.detection.overlap import Measure
+from fastdet_kernels.cpu.detection.suppress import NO_CLASS_IDS, suppress
 
 
 @compiled

@@ -6,10 +6,10 @@ from collections.abc import Callable
 import numpy as np
 import torch
 
-from fastdet_kernels.cpu.jit import Array, compiled
-from fastdet_kernels.cpu.keys import key_score
-from fastdet_kernels.cpu.overlap import measure_of
-from fastdet_kernels.cpu.suppress import NO_CLASS_IDS, row_and_class, suppress
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
+from fastdet_kernels.cpu.detection.keys import key_score
+from fastdet_kernels.cpu.detection.overlap import measure_of
+from fastdet_kernels.cpu.detection.suppress import NO_CLASS_IDS, row_and_class, suppress
 from fastdet_kernels.cpu.threads import in_parallel
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings

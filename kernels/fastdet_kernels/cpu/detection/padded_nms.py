@@ -9,15 +9,24 @@ from torch import Tensor
 
 from fastdet_kernels.activations import LINEAR
 from fastdet_kernels.box_coding import BoxCoding
-from fastdet_kernels.cpu.batch import detect_batch
-from fastdet_kernels.cpu.candidates import (
+from fastdet_kernels.cpu.codegen.jit import (
+    HALF,
+    ONE,
+    Array,
+    as_float32,
+    as_stored,
+    compiled,
+    inlined,
+    read,
+)
+from fastdet_kernels.cpu.detection.batch import detect_batch
+from fastdet_kernels.cpu.detection.candidates import (
     NON_FINITE,
     Selection,
     allowed_classes,
     select_row,
     selection_of,
 )
-from fastdet_kernels.cpu.jit import HALF, ONE, Array, as_float32, as_stored, compiled, inlined, read
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 

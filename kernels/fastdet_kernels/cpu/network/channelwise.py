@@ -5,9 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import pairwise
 
-from fastdet_kernels.cpu.jobs import Grid, Job, Kind
-from fastdet_kernels.cpu.tile import Rows, leaky
-from fastdet_kernels.cpu.tracing import (
+from fastdet_kernels.cpu.codegen.tracing import (
     Int,
     Variable,
     Whole,
@@ -18,7 +16,9 @@ from fastdet_kernels.cpu.tracing import (
     when,
     where,
 )
-from fastdet_kernels.cpu.vectors import WIDTH, Floats, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.network.bands import Grid, Job, Kind
+from fastdet_kernels.cpu.network.tile import Rows, leaky
 
 NORM_EPSILON = 1e-10
 DEPTHWISE_SHAPES = ((3, 1), (3, 2), (5, 1), (5, 2))

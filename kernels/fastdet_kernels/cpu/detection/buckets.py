@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import Array, compiled
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
 
 _BUCKET_SIZE = 128
 

@@ -11,8 +11,17 @@ import numpy as np
 from torch import Tensor
 
 from fastdet_kernels.activations import LINEAR, SIGMOID
-from fastdet_kernels.cpu.batch import detect_batch
-from fastdet_kernels.cpu.candidates import (
+from fastdet_kernels.cpu.codegen.jit import (
+    HALF,
+    Array,
+    as_float32,
+    as_stored,
+    compiled,
+    read,
+    row_start,
+)
+from fastdet_kernels.cpu.detection.batch import detect_batch
+from fastdet_kernels.cpu.detection.candidates import (
     NON_FINITE,
     Selection,
     allowed_classes,
@@ -20,8 +29,12 @@ from fastdet_kernels.cpu.candidates import (
     select_row,
     selection_of,
 )
-from fastdet_kernels.cpu.jit import HALF, Array, as_float32, as_stored, compiled, read, row_start
-from fastdet_kernels.cpu.yolo_math import HeadConstants, decode_box, head_constants, squash
+from fastdet_kernels.cpu.detection.yolo_math import (
+    HeadConstants,
+    decode_box,
+    head_constants,
+    squash,
+)
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 from fastdet_kernels.yolo_grid import yolo_grids

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import HALF, ZERO, Array, compiled, inlined, read
+from fastdet_kernels.cpu.codegen.jit import HALF, ZERO, Array, compiled, inlined, read
 
 Coding = tuple[float, float, float]
 

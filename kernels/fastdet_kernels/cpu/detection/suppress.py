@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
-from fastdet_kernels.cpu.buckets import fill_buckets, number_classes
-from fastdet_kernels.cpu.jit import Array, compiled
-from fastdet_kernels.cpu.keys import INDEX_BITS
-from fastdet_kernels.cpu.overlap import Measure, shared_length, suppressed
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
+from fastdet_kernels.cpu.detection.buckets import fill_buckets, number_classes
+from fastdet_kernels.cpu.detection.keys import INDEX_BITS
+from fastdet_kernels.cpu.detection.overlap import Measure, shared_length, suppressed
 
 NO_CLASS_IDS = np.empty(0, np.int64)
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import ZERO, compiled
+from fastdet_kernels.cpu.codegen.jit import ZERO, compiled
 
 INDEX_BITS = 0x7FFFFFFF
 

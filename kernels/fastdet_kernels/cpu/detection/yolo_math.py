@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.candidates import sigmoid
-from fastdet_kernels.cpu.jit import HALF, ONE, ZERO, Array, compiled, inlined, read
+from fastdet_kernels.cpu.codegen.jit import HALF, ONE, ZERO, Array, compiled, inlined, read
+from fastdet_kernels.cpu.detection.candidates import sigmoid
 from fastdet_kernels.yolo_grid import YoloGrid
 from fastdet_kernels.yolo_spec import HeadFormat
 

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import Array, compiled
+from fastdet_kernels.cpu.codegen.jit import Array, compiled
 
 _Corners = tuple[float, float, float, float]
 """x1, y1, x2, y2 of a box or a view."""

@@ -16,8 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import (
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.tracing import Int, least, loop, subroutine, when
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.network.bands import (
     Count,
     Job,
     Kind,
@@ -28,9 +30,7 @@ from fastdet_kernels.cpu.jobs import (
     table_floats,
     table_pitch,
 )
-from fastdet_kernels.cpu.tile import CACHE_LINE, PANEL, Cells, Output, Rows, leaky, multiply
-from fastdet_kernels.cpu.tracing import Int, least, loop, subroutine, when
-from fastdet_kernels.cpu.vectors import WIDTH, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.network.tile import CACHE_LINE, PANEL, Cells, Output, Rows, leaky, multiply
 
 
 class Scheme(NamedTuple):

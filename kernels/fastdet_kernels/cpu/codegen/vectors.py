@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 from llvmlite import ir
 from numba.core import codegen, config
 
-from fastdet_kernels.cpu.tracing import (
+from fastdet_kernels.cpu.codegen.tracing import (
     INT32,
     INT64,
     Int,

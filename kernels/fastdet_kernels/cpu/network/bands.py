@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from llvmlite import ir
 
-from fastdet_kernels.cpu.tracing import (
+from fastdet_kernels.cpu.codegen.tracing import (
     INT64,
     Int,
     Value,
@@ -23,7 +23,7 @@ from fastdet_kernels.cpu.tracing import (
     subroutine,
     where,
 )
-from fastdet_kernels.cpu.vectors import Floats
+from fastdet_kernels.cpu.codegen.vectors import Floats
 
 Address = Any
 """For a planner, the result of `address`. For a kernel, `Floats`."""

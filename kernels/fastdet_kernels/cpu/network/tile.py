@@ -11,10 +11,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet_kernels.cpu.jit import Array
-from fastdet_kernels.cpu.jobs import Table
-from fastdet_kernels.cpu.tracing import Int, Variable, Whole, as_int, loop, subroutine, when, where
-from fastdet_kernels.cpu.vectors import REGISTERS, WIDTH, Floats, Vector, whole_vectors
+from fastdet_kernels.cpu.codegen.jit import Array
+from fastdet_kernels.cpu.codegen.tracing import (
+    Int,
+    Variable,
+    Whole,
+    as_int,
+    loop,
+    subroutine,
+    when,
+    where,
+)
+from fastdet_kernels.cpu.codegen.vectors import REGISTERS, WIDTH, Floats, Vector, whole_vectors
+from fastdet_kernels.cpu.network.bands import Table
 
 CACHE_LINE = 16
 """In floats."""

@@ -1,0 +1,1 @@
+"""From raw heads or scored boxes to detections: decode, selection and NMS."""

@@ -1,0 +1,1 @@
+"""The kernels that run the layers of a network."""
