@@ -43,7 +43,7 @@ def steadied(video: Opened, packets: Iterator[Packet], period: int) -> Iterator[
         if stamp is not None and recent:
             if stores_dts:
                 ahead = stamp + offset - recent[-1]
-            elif packet.is_keyframe:
+            elif packet.is_keyframe and not _fills_a_hole(stamp + offset, recent, slack):
                 ahead = stamp + offset - last_shown
             else:
                 ahead = stamp + offset - min(recent) if len(recent) == recent.maxlen else 0
@@ -63,3 +63,8 @@ def steadied(video: Opened, packets: Iterator[Packet], period: int) -> Iterator[
             packet.pts += offset
             last_shown = max(last_shown, packet.pts)
         yield packet
+
+
+def _fills_a_hole(stamp: int, recent: deque[int], slack: float) -> bool:
+    """Whether a frame is shown between recent ones. It is no keyframe, whatever its flag says."""
+    return stamp > min(recent) and all(abs(stamp - other) > slack for other in recent)
