@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
 _THUMBNAIL_SIDE = 480
 _CLIP_MARGIN = 1.0  # Seconds before and after the event.
+_SAME_TIME = 1e-3
 _LONGEST_NAME = 48  # Characters, which take up to 4 bytes each.
 
 
@@ -181,8 +182,9 @@ def _cut(seeker: "Seeker", clips: list[tuple[tuple[float, float], Path]]) -> Non
 
     waiting, rate, aspect = deque(clips), seeker.info.rate, seeker.info.pixel_aspect
     begun: deque[tuple[float, Piece, ExitStack]] = deque()
+    last = -math.inf
     with ExitStack() as everything:
-        for frame in everything.enter_context(closing(seeker.within(span for span, _ in clips))):
+        for frame in everything.enter_context(closing(seeker.within([x for x, _ in clips]))):
             while begun and begun[0][0] < frame.time:
                 begun.popleft()[2].close()
             bgr = frame.bgr()
@@ -193,3 +195,6 @@ def _cut(seeker: "Seeker", clips: list[tuple[tuple[float, float], Path]]) -> Non
                 begun.append((end, own.enter_context(closing(piece)), own))
             for _, piece, _ in begun:
                 piece.write(bgr, frame.time)
+            last = frame.time
+        if waiting or last < clips[-1][0][1] - _CLIP_MARGIN - _SAME_TIME:
+            raise FastdetError("it ends before its records do, so they come from another file")

@@ -110,3 +110,13 @@ def hdr_signal(bgr, transfer):
     scene = nits / 1000 * luminance ** (-1 / 6)
     highlights = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-12)) + 0.55991073
     return np.where(scene <= 1 / 12, np.sqrt(3 * scene), highlights)
+
+
+def with_false_keyframes(source, path, every=7):
+    """A copy whose container also calls every so many of the other frames keyframes."""
+    with av.open(source) as original, av.open(path, "w") as copy:
+        stream = copy.add_stream_from_template(original.streams[0])
+        for number, packet in enumerate(x for x in original.demux() if x.size):
+            packet.stream, packet.is_keyframe = stream, packet.is_keyframe or number % every == 0
+            copy.mux(packet)
+    return path

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from fastdet.report.events import find_events
 from fastdet.report.saved import SavedSource
 from tests.cli.commands import files, run, save, save_pages
-from tests.media.clips import played
+from tests.media.clips import played, write_clip
+from tests.models.builders import squares
 from tests.paths import ROOT
 from tests.report.results import box, events, fastdet, rows, write_records, write_visits
 
@@ -120,6 +121,21 @@ def test_thumbnails_clips_and_crops_show_their_moment():
     fastdet("report out --clips --gap 0.1")  # Now the margins of red's clips overlap.
     lengths = [len(played(f"out/report/clips/{x}")) for x in files("out/report/clips")]
     assert (lengths, files("out/report/crops")) == ([29, 37, 21, 30], crops)
+
+
+def test_a_clip_is_whole_where_the_picture_is_refreshed_gradually():
+    options = {"x264-params": "intra-refresh=1:keyint=50", "bf": "0"}
+    write_clip("a.mp4", [squares(red=[(16, 16)])] * 100, options=options)
+    run("a.mp4 --out out --start 7 --end 7.25")
+    fastdet("report out --clips")
+    assert len(played("out/report/clips/a.mp4/00007.000-00007.200_red.mp4")) == 23
+
+
+def test_a_clip_that_the_video_is_too_short_for_fails():
+    write_clip("a.mp4", 30)
+    write_records("out/a.mp4.jsonl", [[]] * 25 + [[box(0, 0)]] * 20, size=(96, 64))
+    assert "ends before its records do" in fastdet("report out --clips", status=1).stderr
+    assert files("out/report/clips") == []
 
 
 def test_names_stay_text_in_the_table_and_in_paths():

@@ -12,7 +12,7 @@ from fastdet.media.video.frames import DecodedFrame
 from fastdet.media.video.packets import ignore
 from fastdet.media.video.reader import read_video
 from fastdet.media.video.seeking import Seeker
-from tests.media.clips import write_clip
+from tests.media.clips import described, read, texture, with_false_keyframes, write_clip
 
 COUNT = 400
 KINDS = {
@@ -62,7 +62,10 @@ def test_scattered_frames_are_right_and_cheap(tmp_path, name):
         mock.patch.object(Seeker, "_every_frame", None),
     ):
         check(path, [frames[x] for x in (0, 209, -1)])
-    assert len(decoded) < COUNT / 4
+        spans = [(frames[x].time, frames[x + 5].time) for x in (100, 300)]
+        found = described(Seeker(path, FrameChoice(), False).within(spans))
+    assert [x[1:] for x in found] == [x[1:] for x in described(frames[100:106] + frames[300:306])]
+    assert len(decoded) < COUNT / 2
 
 
 def test_joined_and_damaged_recordings(tmp_path):
@@ -79,3 +82,34 @@ def test_a_time_that_misleads_falls_back_on_the_number(tmp_path):
     assert np.array_equal(found.bgr(), every_frame(path)[17].bgr())
     with pytest.raises(FastdetError, match="no frame 30"):
         list(seeker.at([Position(30, 3.0)]))
+
+
+REFRESH = {"options": {"x264-params": "intra-refresh=1:keyint=20", "bf": "0"}}
+SELDOM = {"options": {"g": "50", "bf": "0"}}
+MISLEADING = {
+    "refresh.mp4": REFRESH,
+    "refresh.ts": REFRESH,
+    "refresh.h264": REFRESH,
+    "false h264.mp4": SELDOM,
+    "false hevc.mp4": SELDOM | {"codec": "libx265"},
+    "false hevc.mkv": {"codec": "libx265", "options": {"g": "50"}},
+    "false mpeg4.avi": SELDOM | {"codec": "mpeg4"},
+}
+
+
+@pytest.mark.parametrize("name", MISLEADING)
+def test_every_seek_is_right_where_decoding_cannot_begin_at_a_keyframe(tmp_path, name):
+    path = write_clip(tmp_path / name, texture(90), **MISLEADING[name])
+    if name.startswith("false"):
+        path = with_false_keyframes(path, tmp_path / f"copy {name}")
+    frames, seeker = every_frame(path), Seeker(path, FrameChoice(), False)
+    whole = described(frames)
+    assert [x.time for x in frames] == [x / 10 for x in range(90)]
+    for spans in [(0.2, 0.5), (4.4, 5.3)], [(2.2, 3.1), (2.9, 3.3), (7.0, 7.2)], [(8.5, 9.9)]:
+        expected = [x[1:] for x in whole if any(a <= x[1] <= b for a, b in spans)]
+        assert [x[1:] for x in described(seeker.within(spans))] == expected
+    for index in 28, 45, 72:
+        check(path, [frames[3], frames[index]])
+        assert described(read(path, start=index / 10)[0]) == whole[index:]
+        assert described(read(path, after=Position(*whole[index][:2]))[0]) == whole[index + 1 :]
+    assert described(read(path, stride=29)[0]) == whole[::29]

@@ -170,7 +170,7 @@ def _numbered(
     ):
         stamp = frame.dts if by_dts else frame.pts
         if orientation is None:
-            if landing.pts not in (None, frame.pts):
+            if landing.pts is not None and not (frame.pts == landing.pts and frame.key_frame):
                 raise LostCount
             orientation = landing.orientation or orientation_of(frame)
             origin = (stamp or 0) * tick - (own_start - origin) if by_dts else origin

@@ -1,27 +1,31 @@
 """Scattered frames of a video, without decoding what lies between them.
 
 One pass over the packets serves them all, and works where a file has no index or its clock jumps.
+Where skipping misleads, the rest comes from decoding every frame.
 """
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
-from itertools import chain, islice, pairwise, tee
+from itertools import chain, dropwhile, islice, pairwise, tee
 from pathlib import Path
 
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.media.video.clock import is_timed_by_dts, steadied
-from fastdet.media.video.container import Opened, open_video
-from fastdet.media.video.decoder import LONGEST_GROUP, decode, read_headers
+from fastdet.media.video.container import open_video
+from fastdet.media.video.decoder import decode
 from fastdet.media.video.frames import DecodedFrame
 from fastdet.media.video.packets import Packet, ignore, read_packets
 from fastdet.media.video.reader import VideoInfo, read_video
+from fastdet.media.video.skipping import LostCount, skip_groups
 from fastdet_kernels.errors import FastdetError
 
 Span = tuple[float, float]
 """A start and an end in seconds, both included."""
+Goal = Callable[[], float]
+"""Gives the time of the frame that is wanted next."""
 
 _SAME_TIME = 1e-4
 _LONGEST_REORDERING = 17  # Frames.
@@ -41,37 +45,47 @@ class Seeker:
     def at(self, positions: Iterable[Position]) -> Generator[DecodedFrame, None, None]:
         """One frame for each position. They must be in order, without repeats."""
         wanted, ahead = tee(positions)
-        with closing(self.within((x.time, x.time) for x in ahead)) as frames:
+        with closing(_inside(((x.time, x.time) for x in ahead), self._skipping)) as frames:
             for position in wanted:
-                frame = next(frames, None)
+                frame = None
+                with suppress(LostCount):
+                    frame = next(frames, None)
                 if frame is None or abs(frame.time - position.time) > _SAME_TIME:
                     break
                 yield replace(frame, index=position.frame)
             else:
                 return
-        with closing(self._every_frame()) as frames:  # The stamps misled, so frames are counted.
+        with closing(self._every_frame()) as frames:  # Skipping misled, so frames are counted.
             for missed in chain([position], wanted):
                 if not (frame := next((x for x in frames if x.index == missed.frame), None)):
                     raise FastdetError(f"{self._path}: there is no frame {missed.frame:,}")
                 yield frame
 
-    def within(self, spans: Iterable[Span]) -> Generator[DecodedFrame, None, None]:
+    def within(self, spans: Sequence[Span]) -> Generator[DecodedFrame, None, None]:
         """The frames in any of the spans, which are in order. A frame's `index` is not kept."""
-        remaining = iter(spans)
-        span = next(remaining, None)
-        with closing(self._skipping(lambda: span[0] if span else math.inf)) as frames:
-            while span and (frame := next(frames, None)):
-                while span and frame.time > span[1] + _SAME_TIME:
-                    span = next(remaining, None)
-                if span and frame.time >= span[0] - _SAME_TIME:
-                    yield frame
+        given, reached = -math.inf, 0  # The last frame's time, and how many spans have a frame.
+        with suppress(LostCount), closing(_inside(spans, self._skipping)) as frames:
+            for frame in frames:
+                while reached < len(spans) and spans[reached][0] - _SAME_TIME <= frame.time:
+                    if frame.time > spans[reached][1] + _SAME_TIME:
+                        raise LostCount
+                    reached += 1
+                yield frame
+                given = frame.time
+            if reached == len(spans):
+                return
+        with closing(_inside(spans, lambda _: self._every_frame())) as frames:
+            yield from dropwhile(lambda frame: frame.time <= given + _SAME_TIME, frames)
 
     def _every_frame(self) -> Generator[DecodedFrame, None, None]:
         with closing(read_video(self._path, self._choice, self._threads, ignore)) as reading:
             yield from (x for x in reading if isinstance(x, DecodedFrame))
 
-    def _skipping(self, goal: Callable[[], float]) -> Generator[DecodedFrame, None, None]:
-        """Frames in order. `goal` gives the time that is wanted next, and earlier ones may lack."""
+    def _skipping(self, goal: Goal) -> Generator[DecodedFrame, None, None]:
+        """Frames in order, of which those before the goal may lack.
+
+        Raises `LostCount` if decoding cannot begin where a skip ended, as with gradual refresh.
+        """
         with open_video(self._path, self._choice.track) as video:
             kind = "dts" if is_timed_by_dts(video) else "pts"
             tick, period = video.time_base, 1 / self.info.rate
@@ -79,15 +93,34 @@ class Seeker:
             if (first := getattr(self._first.decoded, kind)) is None:
                 kind, tick, packets, first = "dts", period, _counted(packets), self._first_count()
             if first is None:
-                yield from self._every_frame()
-                return
+                raise LostCount
             origin, time = float(first * tick) - self._first.time, self._first.time
             lead = float(_LONGEST_REORDERING * period) if kind == "dts" else -_SAME_TIME
-            needed = _needed(video, packets, kind, lambda: (origin + goal() - lead) / tick)
-            for frame in decode(video, needed, self._threads, ignore):
+            awaits_keyframe = False
+
+            def is_early(packet: Packet) -> bool:
+                stamp = getattr(packet, kind)
+                return stamp is not None and stamp <= (origin + goal() - lead) / tick
+
+            def needed() -> Iterator[Packet]:
+                nonlocal awaits_keyframe
+                for item in skip_groups(video, packets, is_early):
+                    if isinstance(item, list):
+                        awaits_keyframe = True
+                    else:
+                        yield item
+
+            for frame in decode(video, needed(), self._threads, ignore):
                 stamp = getattr(frame, kind)
                 time = time + period if stamp is None else float(stamp * tick) - origin
-                yield replace(self._first, time=round(time, 6), decoded=frame)
+                if awaits_keyframe and frame.key_frame and time <= goal() + _SAME_TIME:
+                    awaits_keyframe = False
+                if not awaits_keyframe:
+                    yield replace(self._first, time=round(time, 6), decoded=frame)
+                elif time >= goal() - _SAME_TIME:
+                    break
+            if awaits_keyframe:
+                raise LostCount
 
     def _first_count(self) -> int | None:
         """The packet that gives the first frame, if each later packet seems to give one more."""
@@ -105,25 +138,15 @@ def _counted(packets: Iterator[Packet]) -> Iterator[Packet]:
         yield packet
 
 
-def _needed(
-    video: Opened, packets: Iterator[Packet], kind: str, goal: Callable[[], float]
-) -> Iterator[Packet]:
-    """The packets from the last keyframe before each goal, which is a stamp of that `kind`."""
-    held: list[Packet] = []
-    has_skipped = False
-    for packet in packets:
-        stamp = getattr(packet, kind)
-        is_early = stamp is not None and stamp <= goal()
-        if is_early and packet.is_keyframe:
-            if held and held[0].is_keyframe:
-                read_headers(video, held[0])
-            held, has_skipped = [], has_skipped or bool(held)
-        held.append(packet)
-        if not is_early or len(held) > LONGEST_GROUP or packet.has_sidedata("new_extradata"):
-            if has_skipped:
-                video.stream.codec_context.flush_buffers()
-            yield from held
-            held, has_skipped = [], False
-    if has_skipped:
-        video.stream.codec_context.flush_buffers()
-    yield from held
+def _inside(
+    spans: Iterable[Span], read: Callable[[Goal], Generator[DecodedFrame, None, None]]
+) -> Generator[DecodedFrame, None, None]:
+    """Those of the frames from `read` that lie in any of the spans."""
+    remaining = iter(spans)
+    span = next(remaining, None)
+    with closing(read(lambda: span[0] if span else math.inf)) as frames:
+        while span and (frame := next(frames, None)):
+            while span and frame.time > span[1] + _SAME_TIME:
+                span = next(remaining, None)
+            if span and frame.time >= span[0] - _SAME_TIME:
+                yield frame

@@ -4,10 +4,9 @@ Seeking would not tell the number. Counting packets does, at the speed of the di
 """
 
 import math
-from collections.abc import Generator, Iterator
-from itertools import chain, islice, takewhile
-from operator import attrgetter
-from typing import NamedTuple
+from collections.abc import Callable, Generator, Iterator
+from itertools import chain, islice
+from typing import NamedTuple, cast
 
 from fastdet.media.video.clock import is_timed_by_dts
 from fastdet.media.video.container import Opened, open_video
@@ -24,7 +23,7 @@ _NAL_LENGTH_FIELDS = {"h264": 4, "hevc": 21}
 
 
 class LostCount(Exception):
-    """Counting packets did not lead to the frames that it should have."""
+    """Passing over packets did not lead to the frames that it should have."""
 
 
 class Start(NamedTuple):
@@ -77,36 +76,72 @@ class CountGuard:
         return start > len(data) or (self._is_compressed and data[: len(_ZEROS)] == _ZEROS)
 
 
+def skip_groups(
+    video: Opened, packets: Iterator[Packet], is_early: Callable[[Packet], bool]
+) -> Iterator["Packet | list[Packet]"]:
+    """Each packet to decode, and as a list each group of packets that is passed over.
+
+    A group is passed over if all of it, and the keyframe after it, are early. A container may call
+    any frame a keyframe, so the caller must check that the decoder then gives a true one.
+
+    Args:
+        video: Its decoder must be configured.
+        is_early: Whether every wanted frame is this packet's or a later one.
+    """
+    held: list[Packet] = []
+    has_skipped = False
+    for packet in chain(packets, [None]):
+        can_wait = packet and is_early(packet) and not packet.has_sidedata("new_extradata")
+        if packet and can_wait and len(held) <= LONGEST_GROUP:
+            if packet.is_keyframe and held:
+                if held[0].is_keyframe:
+                    read_headers(video, held[0])
+                yield held
+                held, has_skipped = [], True
+            held.append(packet)
+            continue
+        if has_skipped:
+            video.stream.codec_context.flush_buffers()
+        yield from held
+        held, has_skipped = [], False
+        if packet:
+            yield packet
+
+
 def skip_to(
     video: Opened, packets: Iterator[Packet], pts: float, threads: int
 ) -> Generator[None, None, Landing]:
     """Drop the packets before the last keyframe at or before `pts`, or fewer if in doubt."""
     if (start := countable_start(video)) is None:
         return Landing(packets)
-    first = start.pts
     configure(video, threads)
-    group: list[Packet] = []
-    count, keyframe, guard = 0, first, CountGuard(video)
-    for packet in packets:
-        stamp = packet.pts or 0
-        backwards = packet.is_keyframe and first <= stamp < keyframe
-        if guard.doubts(packet) or stamp > pts or backwards or len(group) > LONGEST_GROUP:
-            packets = chain([packet], packets)
-            break
-        if packet.is_keyframe and stamp > keyframe:
-            count += sum(not x.is_discard and (x.pts or 0) >= first for x in group)
-            for passed in filter(attrgetter("is_keyframe"), group):
-                read_headers(video, passed)
-            group, keyframe = [], stamp
-            yield
-        group.append(packet)
-    if keyframe == first:
-        return Landing(chain(group, packets))
-    video.stream.codec_context.flush_buffers()
-    # In an open group these follow the keyframe, but are shown before it and need the last group.
-    leading = len(list(takewhile(lambda x: (x.pts or 0) < keyframe, group[1:])))
-    rest = chain(group[:1], group[1 + leading :], packets)
-    return Landing(rest, count + leading, keyframe, start.orientation)
+    guard, last_keyframe, has_landed = CountGuard(video), -math.inf, False
+
+    def is_early(packet: Packet) -> bool:
+        nonlocal last_keyframe
+        if has_landed or guard.doubts(packet) or (stamp := packet.pts or 0) > pts:
+            return False
+        if not packet.is_keyframe:
+            return True
+        previous, last_keyframe = last_keyframe, stamp
+        return stamp > previous
+
+    def is_shown(packet: Packet) -> bool:
+        return not packet.is_discard and (packet.pts or 0) >= start.pts
+
+    count, has_skipped, items = 0, False, skip_groups(video, packets, is_early)
+    while isinstance(item := next(items, None), list):
+        count, has_skipped = count + sum(map(is_shown, item)), True
+        yield
+    has_landed, rest = True, cast("Iterator[Packet]", items)
+    if item is None or not has_skipped:
+        return Landing(chain([item] if item else [], rest))
+    # In an open group some frames follow the keyframe, but are shown before it and need the last.
+    while (later := next(rest, None)) and later.pts is not None and later.pts < (item.pts or 0):
+        count += is_shown(later)
+    return Landing(
+        chain([item], [later] if later else [], rest), count, item.pts, start.orientation
+    )
 
 
 def countable_start(video: Opened) -> Start | None:
