@@ -1,6 +1,5 @@
 """Events: the stretches of one source in which one class is seen."""
 
-import math
 import sys
 from array import array
 from collections.abc import Iterable
@@ -9,11 +8,11 @@ from typing import Any
 
 from fastdet.jobs.records import Record
 from fastdet.plain_data import Detection
+from fastdet.report.pace import marking_outages
 from fastdet.report.saved import SavedSource
 
 COLUMNS = "source", "start", "end", "name", "score", "frame", "time", "count"
 _SLACK = 0.002  # Matroska rounds each time to a millisecond.
-_STEPS_IN_AN_OUTAGE = 3
 
 
 @dataclass(slots=True, eq=False)
@@ -66,20 +65,18 @@ class Timeline:
 def find_events(source: SavedSource, gap: float) -> Timeline:
     """A class that returns within `gap` seconds of the first frame that lacks it goes on.
 
-    So frames that follow one another are in one event, however seldom the video was sampled.
+    So frames that follow one another are in one event, however seldom the video was sampled,
+    unless the recording stopped between them.
     """
     timeline, latest = Timeline(source), dict[str, Event]()
     missed_at: dict[str, float] = {}
     by_name: dict[str, list[Detection]] = {}
-    step = math.inf
-    for record in source.records:
+    for record, follows_outage in marking_outages(source.records, gap + _SLACK):
         time, before, by_name = record["time"] or 0.0, by_name, {}
         for found in record["detections"]:
             by_name.setdefault(found["name"], []).append(found)
-        if source.is_feed and timeline.frames:
-            if time - timeline.end > gap + _STEPS_IN_AN_OUTAGE * step:  # Nobody was watching.
-                latest.clear()
-            step = time - timeline.end
+        if follows_outage:
+            latest.clear()
         for name in before:
             if name not in by_name:
                 missed_at[name] = time

@@ -35,15 +35,18 @@ def box(x, y, name="red", score=0.9, side=16):
     return {"box": corners, "score": score, "class_id": class_id, "name": name}
 
 
-def write_records(path, frames, rate=10, source=None, size=(640, 480), stride=1):
-    """`frames` holds each frame's detections. Without a `rate`, they are an image's pages."""
+def write_records(path, frames, rate=10, source=None, size=(640, 480), stride=1, times=None):
+    """`frames` holds each frame's detections. Without a `rate`, they are an image's pages.
+
+    `times` replace those that the rate gives.
+    """
     Path(path).parent.mkdir(parents=True, exist_ok=True)
     with Path(path).open("a") as file:
         for number, found in enumerate(frames):
             record = {
                 "source": source or Path(path).stem, "frame": number * stride,
-                "time": rate and number / rate, "width": size[0], "height": size[1],
-                "detections": found,
+                "time": round(float(times[number]), 6) if times else rate and number / rate,
+                "width": size[0], "height": size[1], "detections": found,
             }  # fmt: skip
             print(json.dumps(record), file=file)
 

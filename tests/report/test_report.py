@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import accumulate
 from pathlib import Path
 
 import cv2
@@ -49,6 +50,37 @@ def test_events_are_the_runs_that_no_long_absence_parts(scores, gap):
         best = max(scores[event.start : event.end + 1])
         assert (event.score, event.count) == (best, best)
         assert event.frame == scores.index(best, event.start)
+
+
+def test_recordings_an_hour_apart_are_two_events_with_a_clip_each():
+    times = [x / 10 + 3600 * (x >= 15) for x in range(30)]
+    write_clip("a.mkv", [squares(red=[(16, 16)])] * 30, times=times)
+    run("a.mkv --out out")
+    fastdet("report out --clips")
+    assert events() == [("a.mkv", "red", 0, 1.4), ("a.mkv", "red", 3601.5, 3602.9)]
+    assert [len(played(f"out/report/clips/{x}")) for x in files("out/report/clips")] == [15, 15]
+    fastdet("report out --gap 4000")
+    assert len(events()) == 1
+
+
+@pytest.mark.parametrize(
+    ("steps", "count"),
+    [
+        ([3600, *[0.1] * 9], 2),
+        ([*[0.1] * 9, 3600], 2),
+        ([*[0.1] * 9, 3600, 3600, *[0.1] * 9], 3),
+        ([5, 3600, 5], 2),
+        ([60] * 9, 1),
+        ([*[0.1] * 9, *[5] * 9, *[0.1] * 9], 1),
+        ([*[0.1] * 9, 0.9, *[0.1] * 9], 1),
+    ],
+    ids=["first", "last", "twice", "sampled", "time lapse", "rate falls", "short"],
+)
+def test_an_outage_ends_an_event_and_a_low_rate_does_not(steps, count):
+    times = list(accumulate(steps, initial=0))
+    write_records("out/a.mp4.jsonl", [[box(0, 0)]] * len(times), times=times)
+    fastdet("report out --no-thumbnails")
+    assert len(events()) == count
 
 
 def test_photos_and_pages_tell_the_empty_from_the_rest():
