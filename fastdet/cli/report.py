@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from fastdet.report.selection import Points, Selection
 
 _MOST_NAMED = 20
+_LEAST_RATE, _MOST_RATE = 0.0001, 1000
 _POINTS = "x,y x,y ..., in pixels or as fractions of the picture"
 
 Results = Annotated[Path, Argument(help="The --out folder of `fastdet detect`, or a .jsonl file.")]
@@ -32,6 +33,10 @@ ExcludedZones = Annotated[
 Sources = Annotated[
     Path | None,
     Option(exists=True, file_okay=False, help="The folder to which the sources have moved."),
+]
+Rate = Annotated[
+    float | None,
+    Option(help="The frames a second of videos that state none, such as MJPEG captures."),
 ]
 
 
@@ -52,6 +57,7 @@ def report(
     thumbnails: Annotated[bool, Option(help="Show each event's best frame on the page.")] = True,
     clips: Annotated[bool, Option("--clips", help="Cut a video of each event.")] = False,
     crops: Annotated[bool, Option("--crops", help="Cut out each detection.")] = False,
+    rate: Rate = None,
     sources: Sources = None,
     out: Annotated[Path | None, Option(help="By default, `report` in the results' folder.")] = None,
 ) -> None:
@@ -63,7 +69,7 @@ def report(
     with Reporter() as reporter:
         from fastdet.report.build import ReportOptions, build_report
 
-        selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone)
+        selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone, rate)
         options = ReportOptions(
             gap=gap, lines=lines, tracks=tracks, thumbnails=thumbnails, clips=clips, crops=crops
         )
@@ -92,6 +98,7 @@ def convert(
     zone: Zones = None,
     exclude_zone: ExcludedZones = None,
     fps: Annotated[float | None, Option(help="Keep only so many frames a second.")] = None,
+    rate: Rate = None,
     sources: Sources = None,
 ) -> None:
     """Export or draw saved results, at a higher threshold or for fewer classes."""
@@ -107,7 +114,7 @@ def convert(
         from fastdet.report.convert import Converter
 
         check_installed(format or "jsonl")
-        selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone)
+        selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone, rate)
         converter = Converter(selection, out, fps, reporter.update)
         with reporter.progress(None):
             if format or not draw:
@@ -126,6 +133,7 @@ def _select(
     classes: list[str] | None,
     zones: list[str] | None,
     excluded_zones: list[str] | None,
+    rate: float | None,
 ) -> "Selection":
     from fastdet.report.saved import SavedResults
     from fastdet.report.selection import Selection
@@ -134,10 +142,14 @@ def _select(
     outside = [_polygon(text, "--exclude-zone") for text in excluded_zones or ()]
     if conf is not None and math.isnan(conf):
         raise BadParameter("expected a number from 0 to 1", param_hint="--conf")
+    if rate is not None and not _LEAST_RATE <= rate <= _MOST_RATE:
+        expected = f"expected a number from {_LEAST_RATE:g} to {_MOST_RATE:g}, got {rate:g}"
+        raise BadParameter(expected, param_hint="--rate")
     results = SavedResults(path, reporter.fail, moved_to)
     if classes and not results.knows_all_names and re.search(r"[,\d]", "".join(classes)):
         results.learn_all_names()  # Only they tell whether this is one name, a list or a number.
-    return Selection(results, conf, flags.parse_classes(classes, results.names), inside, outside)
+    chosen = flags.parse_classes(classes, results.names)
+    return Selection(results, conf, chosen, inside, outside, rate)
 
 
 def _summary(page: "Page", has_lines: bool) -> str:

@@ -34,7 +34,11 @@ def build_report(selection: Selection, out: Path, options: ReportOptions, bar: P
     results, folder = selection.results, ReportFolder(out)
     for name in "index.html", "events.csv":
         folder.check_free(Path(name))
-    tracks = find_tracks(selection, options.lines) if options.tracks or options.lines else None
+    tracks, uncounted = None, dict[Path, str]()
+    if options.tracks or options.lines:
+        tracks, uncounted = find_tracks(selection, options.lines)
+    for video, problem in uncounted.items():
+        results.fail(video, problem)
     index, page = folder.claim(Path("index.html")), Page(selection, options.lines, tracks)
     with bar.progress(None):
         for_clips = []

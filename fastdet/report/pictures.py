@@ -20,6 +20,7 @@ from fastdet.jobs.records import Record
 from fastdet.media.choice import Position
 from fastdet.report.events import Event
 from fastdet.report.folder import ReportFolder
+from fastdet.report.rates import RetimedSource
 from fastdet.report.saved import SavedResults, SavedSource
 from fastdet_kernels.errors import FastdetError
 
@@ -69,7 +70,8 @@ def seeker_of(results: SavedResults, source: SavedSource) -> "Seeker":
     path = results.locate(source)
     from fastdet.media.video.seeking import Seeker
 
-    return Seeker(path, results.choice, is_damaged=bool(source.entry and source.entry.damage))
+    rate = source.rate if isinstance(source, RetimedSource) else None
+    return Seeker(path, results.choice, bool(source.entry and source.entry.damage), rate)
 
 
 def pictures(

@@ -1,33 +1,34 @@
-"""Objects followed from frame to frame by the `trackers` library, and the lines that they cross."""
+"""The tracks of saved videos: each object's class and crossings, and what could not be counted."""
 
-import math
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from importlib.util import find_spec
-from itertools import chain, islice, pairwise
-from statistics import median, mode
-from typing import Any, NamedTuple
+from itertools import chain, groupby, islice
+from operator import itemgetter
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
 
 import numpy as np
 
 from fastdet.jobs.records import Record
-from fastdet.plain_data import Detection
+from fastdet.report.crossings import find_crossings
+from fastdet.report.following import Trail, follow
+from fastdet.report.pace import LEAST_RATE, marking_sparse, steps_between
+from fastdet.report.rates import ASK_FOR_RATE, RetimedSource
 from fastdet.report.saved import SavedSource
 from fastdet.report.selection import Points, Selection, in_pixels
 from fastdet_kernels.errors import FastdetError
 
-LEAST_RATE = 5
-"""Frames a second. With fewer, a tracker loses people who walk, and counts come out too low."""
 _RATE_SAMPLE = 200
-# A box's centre must clear a line by this share of the box, so jitter on the line does not count.
-_DEAD_BAND = 0.15
-# Boxes are widened by this share before they are matched, since a small, fast one overlaps nothing.
-_BOX_MARGIN = 0.5
+_SECONDS_AROUND_A_CROSSING = 2.0
+_LIKE_AREA = 3
+_MOST_NAMED_STRETCHES = 5
 
 
 class Crossing(NamedTuple):
-    time: float | None
+    time: float
     name: str
     direction: str
     line: int
@@ -35,133 +36,112 @@ class Crossing(NamedTuple):
 
 
 @dataclass
-class _LineState:
-    """A track's place against a line: its signed `distance`, and from 0 to 1 `along` it."""
-
-    distance: float = 0.0
-    along: float = 0.0
-    side: int = 0
-    """The sign of the distance when the box was last clear of the line."""
-    passage: tuple[float | None, int] | None = None
-    """The time and frame at which its centre last changed sides, if that was between the ends."""
+class Track:
+    source: SavedSource
+    start: float
+    end: float
+    name: str
+    """The class with the highest sum of scores. A model may waver between a car and a truck."""
+    score: float
+    crossings: list[Crossing]
+    number: int = 0
 
 
 @dataclass
-class Track:
-    source: SavedSource
-    number: int
-    start: float | None
-    end: float | None = None
-    score: float = 0.0
-    crossings: list[Crossing] = field(default_factory=list)
-    _votes: Counter[str] = field(default_factory=Counter)
-    _recent_names: deque[str] = field(default_factory=lambda: deque(maxlen=9))
-    _states: dict[int, _LineState] = field(default_factory=dict)
-
-    @property
-    def name(self) -> str:
-        """The class that it had most often. A model may waver between a car and a truck."""
-        return self._votes.most_common(1)[0][0]
-
-    def add(self, record: Record, found: Detection, lines: Sequence[Points]) -> None:
-        self.end, self.score = record["time"], max(self.score, found["score"])
-        self._votes[found["name"]] += 1
-        self._recent_names.append(found["name"])
-        for number, line in enumerate(lines, 1):
-            self._watch(number, line, record, found["box"])
-
-    def _watch(self, number: int, line: Points, record: Record, box: list[float]) -> None:
-        (x1, y1), (x2, y2) = in_pixels(line, record["width"], record["height"]).tolist()
-        dx, dy, x, y = x2 - x1, y2 - y1, (box[0] + box[2]) / 2 - x1, (box[1] + box[3]) / 2 - y1
-        # The distance and the box's extent across the line are both times the line's length.
-        distance, along = dx * y - dy * x, (dx * x + dy * y) / (dx * dx + dy * dy)
-        extent = abs(dy) * (box[2] - box[0]) + abs(dx) * (box[3] - box[1])
-        state = self._states.setdefault(number, _LineState(distance, along))
-        if (distance > 0) != (state.distance > 0):
-            at = state.along + (along - state.along) * state.distance / (state.distance - distance)
-            state.passage = (record["time"], record["frame"]) if 0 <= at <= 1 else None
-        state.distance, state.along = distance, along
-        if abs(distance) > _DEAD_BAND * extent:
-            side = 1 if distance > 0 else -1
-            if side == -state.side and state.passage:
-                (time, frame), name = state.passage, mode(self._recent_names)
-                heading = _direction(-dy * side, dx * side)
-                self.crossings.append(Crossing(time, name, heading, number, frame))
-            state.side = side
+class _SparseStretch:
+    first: Record
+    last: Record
+    steps: int
 
 
-def find_tracks(selection: Selection, lines: Sequence[Points]) -> list[Track]:
-    """The tracks of every video. One that is too sparse fails, and if all are, nothing is done.
+def find_tracks(
+    selection: Selection, lines: Sequence[Points]
+) -> tuple[list[Track], dict[Path, str]]:
+    """The tracks of every video, and by a video's name why some or all of it has none.
 
-    Only a track's best score must pass the threshold. Its weaker boxes hold it together.
+    Raises if no video can be followed at all. Every box takes part, and the selection then
+    applies to a track's class and best score. So a weak or a mislabelled box holds it together.
     """
     if not find_spec("trackers"):
         raise FastdetError("--tracks and --line need trackers. Run: pip install trackers")
-    tracks, refused, has_followed = list[Track](), [], False
-    for source in (x for x in selection.sources(any_score=True) if x.is_video):
-        first = list(islice(source.records, _RATE_SAMPLE))
-        steps = [(b["time"] or 0) - (a["time"] or 0) for a, b in pairwise(first)]
-        rate = 1 / max(median(steps), 1e-3) if steps else 0
-        if rate < LEAST_RATE * 0.95:  # `--fps 5` takes slightly fewer from a video of 29.97.
-            refused.append((source.name, _too_sparse(first, rate)))
-        else:
-            tracks += _follow(source, chain(first, source.records), rate, lines)
-            has_followed = True
-    if not has_followed:
-        name, problem = refused[0] if refused else (selection.results.path, "no video to track")
-        raise FastdetError(f"{name}: {problem}")
-    for name, problem in refused:
-        selection.results.fail(name, problem)
-    return [track for track in tracks if track.score > (selection.conf or -1)]
-
-
-def _too_sparse(records: list[Record], rate: float) -> str:
-    problem = f"tracks need {LEAST_RATE} frames a second, and its records have {rate:.2g}"
-    if len(records) > 1 and records[-1]["frame"] - records[0]["frame"] < len(records):
-        return f"{problem}, which is every frame. The video is too sparse to count in"
-    return f"{problem}. Run `fastdet detect` with --fps 10, no --stride, and another --out"
-
-
-def _follow(
-    source: SavedSource, records: Iterator[Record], rate: float, lines: Sequence[Points]
-) -> list[Track]:
-    import supervision
-    from trackers import BIoU, ByteTrackTracker
-
-    # Its thresholds suit other models, so it gets no scores, and any box may start a track.
-    tracker = ByteTrackTracker(frame_rate=rate, minimum_consecutive_frames=1, iou=BIoU(_BOX_MARGIN))
-    tracks: dict[int, Track] = {}
-    newcomers: list[tuple[Record, Detection]] = []
-    clock = -math.inf
-    for record in records:
-        clock = max(record["time"] or 0, clock + 1e-4)  # The tracker needs a time that rises.
-        # Darknet reports one box under each of its likely classes. The best comes first.
-        listed = list({tuple(x["box"]): x for x in reversed(record["detections"])}.values())
-        if not listed and not tracker.tracks:
+    tracks, refusals, has_followed = list[Track](), dict[Path, str](), False
+    for source in (x for x in selection.objects_to_track() if x.is_video):
+        if source.name in selection.lacking_rate:
+            refusals[source.name] = ASK_FOR_RATE
             continue
-        boxes = np.array([x["box"] for x in listed]).reshape(-1, 4)
-        rows = supervision.Detections(boxes, data={"row": np.arange(len(listed))})
-        followed: Any = tracker.update(rows, timestamp=clock)
-        before, newcomers = newcomers, []
-        for row, key in zip(followed.data.get("row", ()), followed.tracker_id, strict=True):
-            found = listed[row]
-            if key < 0:
-                newcomers.append((record, found))
-                continue
-            if key not in tracks:  # The tracker names an object only when it sees it again.
-                first = min(
-                    before, key=lambda x: math.dist(x[1]["box"], found["box"]), default=None
-                )
-                tracks[key] = Track(
-                    source, len(tracks) + 1, (first[0] if first else record)["time"]
-                )
-                if first:
-                    tracks[key].add(*first, lines)
-            tracks[key].add(record, found, lines)
-    return list(tracks.values())
+        sparse: list[_SparseStretch] = []
+        own, is_all_sparse = list[Track](), True
+        for records, rate in _dense_runs(source, sparse):
+            own += (_track(source, trail, lines) for trail in follow(records, rate))
+            has_followed, is_all_sparse = True, False
+        if sparse:
+            refusals[source.name] = _too_sparse(source, sparse, is_all_sparse)
+        for number, track in enumerate(sorted(own, key=lambda x: x.start), 1):
+            track.number = number
+            track.crossings = [x for x in track.crossings if selection.has_class(x.name)]
+            is_chosen = track.crossings or selection.has_class(track.name)
+            if is_chosen and track.score > (selection.conf or -1):
+                tracks.append(track)
+    if not has_followed:
+        name, problem = next(iter(refusals.items()), (selection.results.path, "no video to track"))
+        raise FastdetError(f"{name}: {problem}")
+    return tracks, refusals
 
 
-def _direction(x: float, y: float) -> str:
-    if abs(x) > abs(y):
-        return "right" if x > 0 else "left"
-    return "down" if y > 0 else "up"
+def _dense_runs(
+    source: SavedSource, sparse: list[_SparseStretch]
+) -> Iterator[tuple[Iterator[Record], float]]:
+    """The runs of records that can be followed, with their rates. The rest go to `sparse`."""
+    follows_sparse = False
+    for is_sparse, marked in groupby(marking_sparse(source.records), itemgetter(1)):
+        records = map(itemgetter(0), marked)
+        first = list(islice(records, _RATE_SAMPLE))
+        rate = 1 / max(median(steps_between(first) or [1e9]), 1e-3)
+        # `--fps 5` takes slightly fewer from a video of 29.97.
+        if not is_sparse and rate >= LEAST_RATE * 0.95:
+            yield chain(first, records), rate
+            follows_sparse = False
+            continue
+        ((steps, last),) = deque(enumerate(chain(first, records)), maxlen=1)
+        if follows_sparse:
+            sparse[-1].last, sparse[-1].steps = last, sparse[-1].steps + 1 + steps
+        else:
+            sparse.append(_SparseStretch(first[0], last, steps))
+        follows_sparse = True
+
+
+def _too_sparse(source: SavedSource, stretches: list[_SparseStretch], is_all: bool) -> str:
+    spans = [(x.first["time"] or 0, x.last["time"] or 0) for x in stretches]
+    steps = sum(x.steps for x in stretches)
+    rate = steps / max(sum(end - start for start, end in spans), 1e-3)
+    problem = f"tracks need {LEAST_RATE} frames a second, and its records have {rate:.2g}"
+    if not is_all:
+        named = [f"from {start:.1f} to {end:.1f} s" for start, end in spans[:_MOST_NAMED_STRETCHES]]
+        rest = len(spans) - len(named)
+        where = ", ".join(named) + f" and in {rest:,} more stretches" * bool(rest)
+        return f"nothing is counted {where}: {problem} there"
+    if steps and sum(x.last["frame"] - x.first["frame"] for x in stretches) <= steps:
+        return f"{problem}, which is every frame. The video is too sparse to count in"
+    flags = "no --fps" if isinstance(source, RetimedSource) else "--fps 10"
+    return f"{problem}. Run `fastdet detect` with {flags}, no --stride, and another --out"
+
+
+def _track(source: SavedSource, trail: Trail, lines: Sequence[Points]) -> Track:
+    times, frames, scores, kinds, boxes = trail.columns()
+    record, crossings = trail.first[0], []
+    areas = np.prod(boxes[:, 2:] - boxes[:, :2], axis=1)
+
+    def votes(voters: np.ndarray | slice) -> np.ndarray:
+        return np.bincount(kinds[voters], scores[voters], len(trail.names))
+
+    for number, line in enumerate(lines, 1):
+        ends = in_pixels(line, record["width"], record["height"]).astype(float)
+        for at, direction in find_crossings(times, boxes, ends):
+            # A track may pass from one object to another, as when one leaves and another enters.
+            # So only boxes of a like size vote, and only for a class that is seen near the line.
+            alike = (areas < areas[at] * _LIKE_AREA) & (areas[at] < areas * _LIKE_AREA)
+            near = np.abs(times - times[at]) <= _SECONDS_AROUND_A_CROSSING
+            name = trail.names[(votes(alike) * (votes(near) > 0)).argmax()]
+            crossings.append(Crossing(float(times[at]), name, direction, number, int(frames[at])))
+    start, end, name = float(times[0]), float(times[-1]), trail.names[votes(slice(None)).argmax()]
+    return Track(source, start, end, name, float(scores.max()), crossings)

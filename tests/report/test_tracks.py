@@ -1,5 +1,6 @@
 """Tracks, and exact counts of known crossings."""
 
+import shutil
 import sys
 from collections import Counter
 
@@ -38,24 +39,142 @@ def test_squares_that_cross_a_clip():
     }  # fmt: skip
 
 
-@pytest.mark.parametrize("seed", range(3))
-def test_counts_are_exact_despite_jitter_misses_and_wavering(seed):
-    rng, frames, expected = np.random.default_rng(seed), [[] for _ in range(150)], Counter()
-    for lane in range(6):
-        start, speed = rng.integers(60), rng.uniform(5, 12) * rng.choice([-1, 1])
-        expected["red", "down" if speed > 0 else "up"] += 1
-        for step in range(int(400 / abs(speed))):
-            x, y = np.array([90 * lane, 220 - 200 * np.sign(speed) + speed * step]) + rng.normal(
-                0, 1, 2
-            )
-            name, score = "blue" if step % 7 == 3 else "red", 0.9 if step == 2 else 0.3
-            if step < 3 or rng.random() > 0.15:
-                frames[start + step] += [box(x, y, name, score, 40), box(x, y, "blue", 0.26, 40)]
-    for found in frames:  # One stands on the line all the time.
-        found.append(box(590, 220 + rng.normal(0, 1.5), side=40))
-    write_records("out/a.mp4.jsonl", frames)
-    assert "7 tracks" in fastdet("report out --conf 0.5 --line '0,0.5 1,0.5'").stderr
-    assert Counter((x["name"], x["direction"]) for x in crossings()) == expected
+def count(frames, flags="", line="0.5,0 0.5,1", status=0, **timing):
+    shutil.rmtree("out", ignore_errors=True)
+    write_records("out/a.mp4.jsonl", frames, **timing)
+    fastdet(f"report out --no-thumbnails --line '{line}' {flags}", status)
+    return Counter((x["name"], x["direction"]) for x in crossings())
+
+
+def sightings(rng, steps, place, name):
+    """One object's boxes at each step. It jitters, is missed, and is taken for another class."""
+    other, missed = "red" if name == "blue" else "blue", 0
+    for step in range(steps):
+        is_missed = step > 0 and missed < 3 and rng.random() < 0.3
+        missed = is_missed * (missed + 1)
+        best, second = (other, name) if step % 5 == 2 else (name, other)
+        x, y = place(step) + rng.normal(0, 1, 2)
+        found = [box(x, y, best, rng.uniform(0.4, 0.45) if step else 0.9, 40)]
+        if rng.random() < 0.5:
+            found.append(box(x + rng.uniform(-4, 4), y + rng.uniform(-3, 3), second, 0.3, 40))
+        yield [] if is_missed else found
+
+
+@pytest.mark.parametrize("rate", [5, 10])
+@pytest.mark.parametrize("seed", range(5))
+def test_counts_are_exact_for_objects_that_flicker_stand_still_and_change_class(seed, rate):
+    rng, frames, expected = np.random.default_rng(seed), [[] for _ in range(70)], Counter()
+
+    def add(start, steps, x, y, speed=0):
+        name = rng.choice(["red", "blue"]).item()
+        path = sightings(rng, steps, lambda step: np.array([x, y + speed * step]), name)
+        for step, found in enumerate(path):
+            frames[start + step] += found
+        return name
+
+    for lane in range(4):
+        speed = rng.uniform(8, 16) * rng.choice([-1, 1])
+        steps, y = int(400 / abs(speed)), 220 - 200 * np.sign(speed)
+        expected[
+            add(rng.integers(20), steps, 90 * lane, y, speed), "down" if speed > 0 else "up"
+        ] += 1
+    for x, y in (380, 20), (380, 420), (470, 100), (470, 340), (590, 220):  # One is on the line.
+        add(rng.integers(3), 65, x, y)
+    assert count(frames, "--conf 0.5", "0,0.5 1,0.5", rate=rate) == expected
+    assert len(rows("out/report/tracks.csv")) == 9
+
+
+@pytest.mark.parametrize(
+    "lefts",
+    [
+        [[50], [540], *[[50, 540]] * 20],
+        [[50], [], [540], [], *[[50, 540]] * 20],
+        [[265], [325], *[[265, 325]] * 20],
+        [*[[265]] * 10, [325], *[[265, 325]] * 20],
+        [*[[265]] * 10, *[[325]] * 10],
+        [[265], [325]] * 10,
+        [*[[265]] * 10, [325], *[[265, 333 + 8 * x] for x in range(20)]],
+    ],
+    ids=["far", "missed twice", "near", "near and later", "replaced", "in turn", "one walks off"],
+)
+def test_objects_that_stay_on_their_sides_cross_nothing(lefts):
+    assert count([[box(x, 200, side=50) for x in frame] for frame in lefts]) == {}
+
+
+def test_an_object_that_is_missed_after_its_first_box_starts_there():
+    lefts = [[280], [], [], *[[310 + 10 * x] for x in range(10)]]
+    assert count([[box(x, 200, side=50) for x in frame] for frame in lefts]) == {
+        ("red", "right"): 1
+    }
+    assert [x["start"] for x in rows("out/report/tracks.csv")] == ["0.0"]
+
+
+def test_an_object_that_outruns_its_own_size_is_counted_and_noise_is_not():
+    for step in 30, 50, 80:
+        assert count([[box(x, 200)] for x in range(0, 620, step)]) == {("red", "right"): 1}
+    places = np.random.default_rng(0).uniform([200, 0], [440, 460], (150, 2))
+    assert count([[box(x, y, side=8)] for x, y in places]) == {}
+
+
+def test_an_object_with_two_classes_counts_once_whichever_classes_are_chosen():
+    def pickup(x):  # Its other box lags, and is the better one near the line.
+        other = box(200 + 10 * x - 8, 200, "blue", 0.8 if 8 <= x < 13 else 0.5, 60)
+        return [box(200 + 10 * x, 200, "red", 0.7, 60), other]
+
+    frames = list(map(pickup, range(20)))
+    for flags in "", "--classes red", "--classes 0", "--classes red,blue":
+        assert count(frames, flags) == {("red", "right"): 1}
+    assert count(frames, "--classes blue") == {}
+
+
+def test_a_rider_and_a_bicycle_are_two_objects():
+    frames = [[box(x, 200, side=60), box(x, 225, "blue", 0.6, 60)] for x in range(200, 400, 10)]
+    assert count(frames) == {("red", "right"): 1, ("blue", "right"): 1}
+
+
+def test_an_object_that_enters_where_another_left_keeps_its_class():
+    leaving = [[box(x, 200, side=50)] for x in range(200, 600, 10)]
+    entering = [[box(x, 200, "blue", side=50)] for x in range(590, 100, -10)]
+    assert count(leaving + leaving[-1:] * 5 + entering) == {
+        ("red", "right"): 1,
+        ("blue", "left"): 1,
+    }
+
+
+def walkers(times):
+    """Records in which somebody crosses the middle at 2.5 s, and another every 10 s after."""
+    frames = [[box(50 + 100 * (x % 10), 200, side=50)] * bool(x % 10 < 5) for x in times]
+    write_records("out/a.mp4.jsonl", frames, times=times)
+
+
+@pytest.mark.parametrize(
+    ("times", "stretch", "crossed"),
+    [
+        ([*np.arange(0, 30, 0.1), *range(30, 50)], "from 30.0 to 49.0 s", 3),
+        ([*range(20), *np.arange(20, 40, 0.1)], "from 0.0 to 20.0 s", 2),
+        (
+            [*np.arange(0, 10, 0.1), *range(10, 20), *np.arange(20, 30, 0.1)],
+            "from 10.0 to 20.0 s",
+            2,
+        ),
+        (
+            [*np.arange(0, 10, 0.1), *(x // 3 + x % 3 / 30 for x in range(30, 60))],
+            "from 10.1 to 19",
+            1,
+        ),
+    ],
+    ids=["falls", "rises", "dips", "bursts"],
+)
+def test_a_sparse_stretch_is_named_and_the_rest_is_counted(times, stretch, crossed):
+    walkers(times)
+    said = fastdet("report out --line '0.5,0 0.5,1'", status=1).stderr
+    assert f"a.mp4: nothing is counted {stretch}" in said
+    assert len(crossings()) == crossed
+
+
+def test_an_outage_or_a_dropped_frame_is_no_sparse_stretch():
+    walkers([x / 5 + 3600 * (x >= 50) for x in range(100) if x not in (20, 24)])
+    assert "2 crossings" in fastdet("report out --line '0.5,0 0.5,1'").stderr
 
 
 def test_sparse_records_are_refused_with_what_to_rerun():

@@ -9,6 +9,7 @@ import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
+from fractions import Fraction
 from itertools import chain, dropwhile, islice, pairwise, tee
 from pathlib import Path
 
@@ -34,13 +35,19 @@ _LONGEST_REORDERING = 17  # Frames.
 class Seeker:
     """Gives a video's frames with the times and pixels that `read_video` gives them."""
 
-    def __init__(self, path: Path, choice: FrameChoice, is_damaged: bool) -> None:
-        """`choice` says which track and which range of values, and takes every frame."""
+    def __init__(
+        self, path: Path, choice: FrameChoice, is_damaged: bool, rate: float | None = None
+    ) -> None:
+        """`choice` says which track and which range of values, and takes every frame.
+
+        With `rate`, a frame's time is its number over that, whatever the file says.
+        """
         self._path, self._choice, self._threads = path, choice, os.cpu_count() or 1
-        self._is_damaged = is_damaged
+        self._is_damaged, self._rate = is_damaged, rate
         with closing(read_video(path, choice, 1, ignore)) as reading:
-            self.info = next(x for x in reading if isinstance(x, VideoInfo))
+            info = next(x for x in reading if isinstance(x, VideoInfo))
             self._first = next(x for x in reading if isinstance(x, DecodedFrame))
+        self.info = info._replace(rate=Fraction(rate)) if rate else info
 
     def at(self, positions: Iterable[Position]) -> Generator[DecodedFrame, None, None]:
         """One frame for each position. They must be in order, without repeats."""
@@ -79,7 +86,8 @@ class Seeker:
 
     def _every_frame(self) -> Generator[DecodedFrame, None, None]:
         with closing(read_video(self._path, self._choice, self._threads, ignore)) as reading:
-            yield from (x for x in reading if isinstance(x, DecodedFrame))
+            for frame in (x for x in reading if isinstance(x, DecodedFrame)):
+                yield replace(frame, time=frame.index / self._rate) if self._rate else frame
 
     def _skipping(self, goal: Goal) -> Generator[DecodedFrame, None, None]:
         """Frames in order, of which those before the goal may lack.
@@ -90,7 +98,7 @@ class Seeker:
             kind = "dts" if is_timed_by_dts(video) else "pts"
             tick, period = video.time_base, 1 / self.info.rate
             packets = steadied(video, read_packets(video, ignore), round(period / tick))
-            if (first := getattr(self._first.decoded, kind)) is None:
+            if (first := getattr(self._first.decoded, kind)) is None or self._rate:
                 kind, tick, packets, first = "dts", period, _counted(packets), self._first_count()
             if first is None:
                 raise LostCount
