@@ -91,8 +91,8 @@ class PathFinder:
             self._listings[folder] = defaultdict(list)
             with suppress(OSError, ValueError):  # What cannot be listed has no files to find.
                 for entry in os.listdir(folder):
-                    self._listings[folder][_comparable(entry)].append(entry)
-        return self._listings[folder].get(_comparable(name), [])
+                    self._listings[folder][comparable(entry)].append(entry)
+        return self._listings[folder].get(comparable(name), [])
 
     def _split(self, written: str) -> _Parts:
         if "\0" in written or len(written) > _MAX_PATH_LENGTH:
@@ -166,7 +166,8 @@ def roots_of(file: Path) -> list[Path]:
     return [file.parent, above(file.parent)]
 
 
-def _comparable(name: str) -> str:
+def comparable(name: str) -> str:
+    """A file's name without its letter case and Unicode form, which some disks ignore."""
     return unicodedata.normalize("NFC", name).casefold()
 
 

@@ -111,18 +111,24 @@ def convert(
 
     with Reporter() as reporter:
         from fastdet.jobs.exports import check_installed
-        from fastdet.report.convert import Converter
+        from fastdet.report.convert import Converter, check_has_pictures
+        from fastdet.report.folder import writing_alone
 
         check_installed(format or "jsonl")
         selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone, rate)
-        converter = Converter(selection, out, fps, reporter.update)
-        with reporter.progress(None):
-            if format or not draw:
-                (converter.export_dataset if dataset else converter.export)(format or "jsonl")
-            if draw:
-                converter.draw(labels)
+        if dataset or (draw and not format):
+            check_has_pictures(selection.results, "--dataset" if dataset else "--draw")
+        with writing_alone(out):
+            converter = Converter(selection, out, fps, reporter.update)
+            with reporter.progress(None):
+                if format or not draw:
+                    (converter.export_dataset if dataset else converter.export)(format or "jsonl")
+                if draw:
+                    converter.draw(labels)
         _warn_of_problems(reporter, selection)
-        reporter.say(f"Saved in {out}")
+        failed = len(set(reporter.failed))
+        but = f", apart from the {counted(failed, 'source')} named above" if failed else ""
+        reporter.say(f"Saved in {out}{but}")
 
 
 def _select(

@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
 from typing import Protocol
 
 from fastdet.report import events, pictures
-from fastdet.report.folder import ReportFolder
+from fastdet.report.file_names import distinct_names
+from fastdet.report.folder import ReportFolder, writing_alone
 from fastdet.report.page import Page
 from fastdet.report.selection import Points, Selection
 from fastdet.report.tracks import Crossing, Track, find_tracks
@@ -31,17 +33,23 @@ class ReportOptions:
 
 
 def build_report(selection: Selection, out: Path, options: ReportOptions, bar: Progress) -> Page:
-    results, folder = selection.results, ReportFolder(out)
+    with writing_alone(out):
+        return _build(selection, ReportFolder(out), options, bar)
+
+
+def _build(
+    selection: Selection, folder: ReportFolder, options: ReportOptions, bar: Progress
+) -> Page:
+    results = selection.results
     for name in "index.html", "events.csv":
         folder.check_free(Path(name))
     tracks, uncounted = None, dict[Path, str]()
     if options.tracks or options.lines:
         tracks, uncounted = find_tracks(selection, options.lines)
-    for video, problem in uncounted.items():
-        results.fail(video, problem)
     index, page = folder.claim(Path("index.html")), Page(selection, options.lines, tracks)
+    replaces_cuts = (options.clips or options.crops) and folder.has_earlier("clips", "crops")
     with bar.progress(None):
-        for_clips = []
+        for_clips, gone = [], set[Path]()
         with folder.table("events.csv", events.COLUMNS) as write:
             for source in selection.sources():
                 timeline = events.find_events(source, options.gap)
@@ -49,27 +57,42 @@ def build_report(selection: Selection, out: Path, options: ReportOptions, bar: P
                 page.add(timeline)
                 if options.clips and source.is_video and timeline.events:
                     for_clips.append(timeline.events)
+                if replaces_cuts and pictures.why_no_pictures(results, source):
+                    gone.add(source.name)
                 bar.update(page.frames + page.photos, None)
         if tracks is not None:
             _write_tracks(tracks, folder, has_lines=bool(options.lines))
+        file_names = distinct_names({*results.names, *page.totals})
         for_thumbnails = page.events_by_source() if options.thumbnails else []
         done, total = 0, sum(map(len, (*for_thumbnails, *for_clips)))
-        for make, groups, made in (
-            (pictures.make_thumbnails, for_thumbnails, page.thumbnails),
-            (pictures.make_clips, for_clips, page.clips),
-        ):
-            for group in groups:
-                made.update(make(results, group, folder))
-                bar.update(done := done + len(group), total)
+        for group in for_thumbnails:
+            page.thumbnails |= pictures.make_thumbnails(results, group, folder)
+            bar.update(done := done + len(group), total)
+        for group in for_clips:
+            page.clips |= pictures.make_clips(results, group, folder, file_names)
+            bar.update(done := done + len(group), total)
         for source in selection.sources() if options.crops else ():
-            pictures.make_crops(results, source, folder)
+            pictures.make_crops(results, source, folder, file_names)
+        failed = {x for x, why in results.problems.items() if f"{x}: {why}" in results.failures}
+        for video, problem in uncounted.items():
+            both = dict.fromkeys((problem, results.problems.get(video, problem)))
+            results.fail(video, ". Also, ".join(both))
         if options.thumbnails:
             pictures.explain_failures(results)
         page.write(index)
-    # A clip or a crop may outlast its source, so it goes only when all of its kind are made anew.
-    remade = {"thumbnails": options.thumbnails, "clips": options.clips, "crops": options.crops}
-    folder.remove_stale(kind for kind, asked in remade.items() if not asked or results.failures)
+    folder.remove_stale(partial(_is_kept, options, gone | failed))
     return page
+
+
+def _is_kept(options: ReportOptions, not_remade: set[Path], file: Path) -> bool:
+    """Whether an earlier report's file stays. A picture may outlast its source."""
+    kind = file.parts[0] if file.parts else ""
+    if kind == "thumbnails":  # Their names do not tell their sources.
+        return not options.thumbnails or bool(not_remade)
+    if kind in ("clips", "crops"):
+        is_asked_for = options.clips if kind == "clips" else options.crops
+        return not is_asked_for or pictures.is_cut_from(file, not_remade)
+    return kind == "origins.csv"  # A dataset's.
 
 
 def _write_tracks(tracks: list[Track], folder: ReportFolder, has_lines: bool) -> None:

@@ -18,11 +18,31 @@ from fastdet.jobs.formats import COLUMNS, with_file_name, yolo_labels
 from fastdet.jobs.records import Record
 from fastdet.media.choice import FrameChoice
 from fastdet.options import Format
-from fastdet.report.folder import ReportFolder
-from fastdet.report.pictures import failing_alone, safe_name, save_jpeg, seeker_of, with_pictures
-from fastdet.report.saved import SavedSource
+from fastdet.report.file_names import safe_name
+from fastdet.report.folder import LOCK, ReportFolder
+from fastdet.report.pictures import (
+    failing_alone,
+    save_jpeg,
+    seeker_of,
+    why_no_pictures,
+    with_pictures,
+)
+from fastdet.report.saved import SavedResults, SavedSource
 from fastdet.report.selection import Selection
+from fastdet.written_paths import comparable
 from fastdet_kernels.errors import FastdetError
+
+
+def check_has_pictures(results: SavedResults, flag: str) -> None:
+    """Raise if no source can give the pictures that `flag` needs."""
+    first = None
+    for source in results.sources():
+        if not (problem := why_no_pictures(results, source)):
+            return
+        advice = ". Record the video, and run `fastdet detect` on that file" * source.is_feed
+        first = first or f"{source.name}: {problem}{advice}"
+    if first:
+        raise FastdetError(f"{flag} needs pictures, and no source has any. {first}")
 
 
 class Converter:
@@ -37,7 +57,7 @@ class Converter:
     ) -> None:
         """`fps` thins a video's records. `update` is told how many records have been read."""
         with naming(out):
-            if out.exists() and any(out.iterdir()):
+            if out.exists() and any(x.name != LOCK for x in out.iterdir()):
                 raise FastdetError(f"{out}: this folder is not empty. Choose another --out")
         self._selection, self._results, self._out = selection, selection.results, out
         self._choice, self._update, self._count = FrameChoice(fps=fps), update, count(1)
@@ -68,9 +88,7 @@ class Converter:
             return
         for record in self._saved_as_images():
             path = Path(self._out, "labels", "train", record["source"]).with_suffix(".txt")
-            # One at a time, so that a box keeps each of its classes, as it does in COCO's file.
-            labels = (yolo_labels(record | {"detections": [x]}) for x in record["detections"])
-            write_whole(path, "".join(labels).encode())
+            write_whole(path, yolo_labels(record).encode())
         settings = {"train": "images/train", "val": "images/train", "names": dict(enumerate(names))}
         text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
         write_whole(self._out / "data.yaml", text.encode())
@@ -80,8 +98,8 @@ class Converter:
             with failing_alone(self._results, source):
                 self._draw(source, labels)
 
-    def _sources(self) -> Iterator[SavedSource]:
-        for source in self._selection.sources():
+    def _sources(self, as_objects: bool = False) -> Iterator[SavedSource]:
+        for source in self._selection.objects() if as_objects else self._selection.sources():
             yield replace(source, records=self._thinned(source.records))
 
     def _thinned(self, records: Iterable[Record]) -> Iterator[Record]:
@@ -108,7 +126,7 @@ class Converter:
         """Each record, as that of a photo which has just been written under a name of its own."""
         taken: set[str] = set()
         with ReportFolder(self._out).table("origins.csv", ("file", *COLUMNS[:3])) as write:
-            for source in self._sources():
+            for source in self._sources(as_objects=True):
                 # A still frame repeats an earlier one, and its boxes were not found in it.
                 records = (x for x in source.records if not x.get("still"))
                 with failing_alone(self._results, source):
@@ -142,8 +160,8 @@ def _unique_name(source: SavedSource, frame: int, taken: set[str]) -> str:
     """Datumaro tells images apart by their stems, and some file systems ignore case."""
     stem = safe_name(source.name.with_suffix("").as_posix())
     stem += f"_{frame:06}" if source.is_video or frame else ""
-    stem += f"~{len(taken)}" if stem.casefold() in taken else ""
-    taken.add(stem.casefold())
+    stem += f"~{len(taken)}" if comparable(stem) in taken else ""
+    taken.add(comparable(stem))
     return f"{stem}.jpg"
 
 

@@ -4,16 +4,39 @@ import csv
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from fastdet.files import naming, replacing, write_whole
 from fastdet.jobs.formats import csv_cell
+from fastdet.jobs.locks import Busy, locked
 from fastdet.jobs.paths import OWN_FILES
 from fastdet_kernels.errors import FastdetError
 
 WriteRows = Callable[[Iterable[Sequence[Any]]], None]
+LOCK = f"{OWN_FILES}.lock"
+
+
+@contextmanager
+def writing_alone(folder: Path) -> Iterator[None]:
+    """Keep other reports and conversions out of `folder`. This leaves no file or folder behind."""
+    with naming(folder):
+        new_folders = [x for x in (folder, *folder.parents) if not x.exists()]
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(locked(folder / OWN_FILES, seconds=0))
+        except Busy:
+            raise FastdetError(
+                f"{folder}: another report is being written here. Wait, or choose another --out"
+            ) from None
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # A lock's file that stays does no harm.
+                (folder / LOCK).unlink()
+                for made in new_folders:
+                    made.rmdir()
 
 
 class ReportFolder:
@@ -57,10 +80,14 @@ class ReportFolder:
             writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
             yield lambda rows: writer.writerows(map(csv_cell, row) for row in rows)
 
-    def remove_stale(self, kept_folders: Iterable[str]) -> None:
-        """Remove the earlier reports' files that this one has not claimed, but in those folders."""
-        prefixes, root = tuple(f"{x}/" for x in kept_folders), self.path.resolve()
-        stale = {x for x in self._earlier - self._claimed if not x.startswith(prefixes)}
+    def has_earlier(self, *folders: str) -> bool:
+        """Whether an earlier report left a file in any of these folders."""
+        return any(key.partition("/")[0] in folders for key in self._earlier)
+
+    def remove_stale(self, is_kept: Callable[[Path], bool]) -> None:
+        """Remove the earlier reports' files that this one has not claimed, unless they are kept."""
+        root = self.path.resolve()
+        stale = {x for x in self._earlier - self._claimed if not is_kept(Path(x))}
         for path in (self.path / key for key in stale):
             if path.resolve().is_relative_to(root):
                 with suppress(OSError):

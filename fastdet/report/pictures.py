@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from itertools import tee
 from pathlib import Path
@@ -19,6 +19,7 @@ from fastdet.jobs.paths import with_ending
 from fastdet.jobs.records import Record
 from fastdet.media.choice import Position
 from fastdet.report.events import Event
+from fastdet.report.file_names import distinct_names
 from fastdet.report.folder import ReportFolder
 from fastdet.report.rates import RetimedSource
 from fastdet.report.saved import SavedResults, SavedSource
@@ -30,13 +31,7 @@ if TYPE_CHECKING:
 _THUMBNAIL_SIDE = 480
 _CLIP_MARGIN = 1.0  # Seconds before and after the event.
 _SAME_TIME = 1e-3
-_LONGEST_NAME = 48  # Characters, which take up to 4 bytes each.
-
-
-def safe_name(text: str) -> str:
-    """Text as part of a file's name on any system. Different texts can give the same name."""
-    name = re.sub(r"[^\w-]+", "_", text)[-_LONGEST_NAME:].strip("_-") or "_"
-    return f"{name}_" if re.fullmatch(r"(?i)con|prn|aux|nul|(com|lpt)\d", name) else name
+_CROP_ENDING = re.compile(r"_\d+_\d+\.jpg$")
 
 
 def save_jpeg(bgr: np.ndarray, path: Path, quality: int = 95) -> None:
@@ -72,6 +67,15 @@ def seeker_of(results: SavedResults, source: SavedSource) -> "Seeker":
 
     rate = source.rate if isinstance(source, RetimedSource) else None
     return Seeker(path, results.choice, bool(source.entry and source.entry.damage), rate)
+
+
+def why_no_pictures(results: SavedResults, source: SavedSource) -> str | None:
+    """Why the source's file cannot be had, or None if it can."""
+    try:
+        results.locate(source)
+    except FastdetError as error:
+        return str(error)
+    return None
 
 
 def pictures(
@@ -143,11 +147,16 @@ def make_thumbnails(
     return {event: path for event, path in paths.items() if path.exists()}
 
 
-def make_crops(results: SavedResults, source: SavedSource, folder: ReportFolder) -> None:
+def make_crops(
+    results: SavedResults, source: SavedSource, folder: ReportFolder, file_names: Mapping[str, str]
+) -> None:
     """A picture of each detection, in a folder for its class. A still frame would repeat some."""
 
     def path_of(record: Record, number: int) -> Path:
-        base = Path("crops", safe_name(record["detections"][number]["name"]), source.name)
+        name = record["detections"][number]["name"]
+        # A running job may have found a further class since `file_names` was made.
+        base = Path("crops", file_names.get(name) or distinct_names([*file_names, name])[name])
+        base /= source.name
         return folder.claim(with_ending(base, f"_{record['frame']:06}_{number}.jpg"))
 
     records = (x for x in source.records if x["detections"] and not x.get("still"))
@@ -160,12 +169,15 @@ def make_crops(results: SavedResults, source: SavedSource, folder: ReportFolder)
 
 
 def make_clips(
-    results: SavedResults, events: Sequence[Event], folder: ReportFolder
+    results: SavedResults,
+    events: Sequence[Event],
+    folder: ReportFolder,
+    file_names: Mapping[str, str],
 ) -> dict[Event, Path]:
     """For the events of one video: all of its frames around each, however few were detected on."""
     source, paths = events[0].source, {}
     for event in events:
-        name = f"{event.start or 0:09.3f}-{event.end or 0:09.3f}_{safe_name(event.name)}.mp4"
+        name = f"{event.start or 0:09.3f}-{event.end or 0:09.3f}_{file_names[event.name]}.mp4"
         paths[event] = folder.claim(Path("clips", source.name, name))
     with failing_alone(results, source):
         seeker = seeker_of(results, source)
@@ -173,6 +185,19 @@ def make_clips(
         for name in dict.fromkeys(x.name for x in events):
             _cut(seeker, [(_span(x), paths[x]) for x in events if x.name == name])
     return {event: path for event, path in paths.items() if path.exists()}
+
+
+def is_cut_from(file: Path, sources: Collection[Path]) -> bool:
+    """Whether a report's file is a clip or a crop of a source with one of these names."""
+    if file.parts[0] == "clips":
+        return Path(*file.parts[1:-1]) in sources
+    if file.parts[0] != "crops" or not (ending := _CROP_ENDING.search(file.name)):
+        return False
+    below = Path(*file.parts[2:])
+    if Path(str(below).removesuffix(ending[0])) in sources:
+        return True
+    # A long name is cut short, and marked so.
+    return "~" in file.name and any(with_ending(x, ending[0]) == below for x in sources)
 
 
 def _span(event: Event) -> tuple[float, float]:

@@ -14,7 +14,7 @@ import fastdet as api
 from tests.cli.commands import contents, files, run, save, save_pages, shown
 from tests.media.clips import write_clip
 from tests.models.builders import squares
-from tests.report.results import fastdet, rows, write_visits
+from tests.report.results import box, fastdet, rows, write_records, write_visits
 
 pytestmark = pytest.mark.usefixtures("workplace")
 NAMES = ["no: #1", "007"]
@@ -114,5 +114,32 @@ def test_a_dataset_leaves_out_thinned_still_and_missing_pictures():
     Path("b.png").unlink()
     said = fastdet("convert out --out new --format yolo --dataset --fps 1", status=1).stderr
     assert "b.png: the file is not where it was" in said
+    assert "Saved in new, apart from the 1 source named above" in said
     assert files("new/images") == ["train/a_000000.jpg", "train/a_000020.jpg"]
     assert files("new/labels") == ["train/a_000000.txt", "train/a_000020.txt"]
+
+
+def test_an_object_with_two_classes_gets_one_label():
+    save("a.png")
+    pickup = [box(0, 0, score=0.6), box(1, 2, "blue", 0.7)]
+    rider = [box(40, 0), box(40, 8, "blue")]
+    write_records("out/a.png.jsonl", [pickup + rider], None, size=(96, 64))
+    for kind in "coco", "yolo":
+        fastdet(f"convert out --out {kind} --format {kind} --dataset")
+    labels = Path("yolo/labels/train/a.txt").read_text().splitlines()
+    assert sorted(x.split()[0] for x in labels) == ["0", "1", "1"]
+    labels = json.loads(Path("coco/annotations/instances_train.json").read_text())["annotations"]
+    assert sorted(x["bbox"][:2] for x in labels) == [[1, 2], [40, 0], [40, 8]]
+    fastdet("convert out --out red --format yolo --dataset --classes red")
+    assert len(Path("red/labels/train/a.txt").read_text().splitlines()) == 1
+    fastdet("report out --out yolo")
+    assert len(rows("yolo/origins.csv")) == 1
+
+
+@pytest.mark.parametrize("flags", ["--format yolo --dataset", "--format coco --dataset", "--draw"])
+def test_a_cameras_results_are_refused_where_pictures_are_needed(flags):
+    write_records("out/door.live/20270102T104400.120Z.jsonl", [[box(0, 0)]], source="rtsp://door/1")
+    Path("out/door.live/.fastdet-feed").touch()
+    said = fastdet(f"convert out --out new {flags}", status=2).stderr
+    assert "a camera or a pipe leaves no file to take pictures from. Record the video" in said
+    assert ("Saved" in said, Path("new").exists()) == (False, False)

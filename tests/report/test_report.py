@@ -4,15 +4,18 @@ import json
 import shutil
 from itertools import accumulate
 from pathlib import Path
+from unittest import mock
 
 import cv2
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fastdet.report import build
 from fastdet.report.events import find_events
 from fastdet.report.saved import SavedSource
-from tests.cli.commands import files, run, save, save_pages
+from fastdet.written_paths import comparable
+from tests.cli.commands import contents, files, run, save, save_pages
 from tests.media.clips import played, write_clip
 from tests.models.builders import squares
 from tests.paths import ROOT
@@ -183,6 +186,61 @@ def test_names_stay_text_in_the_table_and_in_paths():
     before = files(".")
     fastdet("report printed.jsonl --crops")
     assert {Path(x).parts[0] for x in {*files(".")} - {*before}} == {"report"}
+
+
+@pytest.mark.parametrize(
+    ("names", "folders"),
+    [
+        (["grade A+", "grade A-"], ["grade_A+", "grade_A-"]),
+        (["कल", "कील"], ["कल", "कील"]),
+        (["ป่า", "ป้า"], ["ป่า", "ป้า"]),
+        (["Car", "car"], None),
+        (["a/b", "a b"], None),
+        (["caf\u00e9", "cafe\u0301"], None),
+        (["a" + "x" * 60, "b" + "x" * 60], None),
+    ],
+)
+def test_classes_with_like_names_share_no_folder_and_no_clip(names, folders):
+    write_clip("a.mp4", 1)
+    found = [box(0, 0, name) | {"class_id": number} for number, name in enumerate(names)]
+    write_records("out/a.mp4.jsonl", [found], size=(96, 64))
+    fastdet("report out --crops --clips")
+    made = [Path(x).parent.name for x in files("out/report/crops")]
+    assert len(set(map(comparable, made))) == len(files("out/report/clips")) == 2
+    assert made == (folders or made)
+
+
+@pytest.mark.parametrize("second", ["report out --conf 1", "convert out --out out/report"])
+def test_a_second_writer_of_one_folder_is_refused(second):
+    write_records("out/a.mp4.jsonl", [[box(0, 0)]])
+    find_events, said = build.events.find_events, []
+
+    def meanwhile(*arguments):
+        before = contents("out")
+        said.append(fastdet(second, status=2).stderr)
+        assert contents("out") == before
+        return find_events(*arguments)
+
+    with mock.patch.object(build.events, "find_events", meanwhile):
+        fastdet("report out")
+    assert "another report is being written here" in said[0]
+    assert files("out/report") == [".fastdet-report", "events.csv", "index.html"]
+    assert len(events()) == 1
+    fastdet("report out --conf 1")
+
+
+@pytest.mark.parametrize(("flags", "status"), [("--classes red", 1), ("--conf 1", 0)])
+@pytest.mark.parametrize("gone", ["a.mp4", "a" * 245 + ".mp4"], ids=["short", "long"])
+def test_only_a_missing_source_keeps_its_stale_clips_and_crops(gone, flags, status):
+    for name in gone, "b.mp4":
+        write_clip(f"in/{name}", [squares(red=[(0, 0)], blue=[(32, 0)])])
+    run("in --out out")
+    fastdet("report out --clips --crops")
+    before = [x for x in files("out/report") if x.startswith(("clips", "crops"))]
+    Path("in", gone).unlink()
+    fastdet(f"report out --clips --crops {flags}", status)
+    stale = [x for x in before if "b.mp4" in x and ("blue" in x or not status)]
+    assert (len(before), {*before} - {*files("out/report")}) == (8, {*stale})
 
 
 def test_moved_missing_and_changed_sources():
