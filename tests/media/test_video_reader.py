@@ -1,5 +1,6 @@
 import socket
 import struct
+from fractions import Fraction
 from functools import cache
 
 import av
@@ -124,6 +125,16 @@ def test_the_display_matrix_is_applied_as_ffmpeg_does(tmp_path, degrees, mirror)
     )
     upright = np.rot90(played(path)[2][1], degrees // 90)
     assert (read(path)[0][2].bgr() == (upright[:, ::-1] if mirror else upright)).all()
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("choice", [{}, {"stride": 7}, {"start": 2.1}], ids=str)
+def test_frames_carry_the_shape_of_their_pixels(tmp_path, choice, threads):
+    def declare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    frames, _ = read(write_clip(tmp_path / "a.mp4", prepare=declare), threads, **choice)
+    assert {frame.stored_aspect for frame in frames} == {2}
 
 
 @pytest.mark.parametrize("count", [0, 7, 10**6])

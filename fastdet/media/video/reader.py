@@ -16,7 +16,13 @@ from fastdet.media.depth import common_extent, to_bytes
 from fastdet.media.video.clock import is_timed_by_dts, steadied
 from fastdet.media.video.container import Opened, open_video
 from fastdet.media.video.decoder import decode, first_frames
-from fastdet.media.video.frames import DecodedFrame, has_raw_values, orientation_of, raw_values
+from fastdet.media.video.frames import (
+    DecodedFrame,
+    aspect_follower,
+    has_raw_values,
+    orientation_of,
+    raw_values,
+)
 from fastdet.media.video.packets import Damage, Packet, read_packets
 from fastdet.media.video.sampling import Group, GroupDecoder, can_sample, groups_of
 from fastdet.media.video.skipping import Landing, LostCount, Start, countable_start, skip_to
@@ -133,7 +139,7 @@ def _sampled(
     if not can_sample(video) or (start := countable_start(video)) is None:
         raise LostCount
     end, last = math.inf if choice.end is None else choice.end, after.frame if after else -1
-    index, decoder = -1, None
+    index, decoder, aspect = -1, None, aspect_follower(video.stream)
     time: float | None = None
     for group, positions in placed_groups(video, start):
         wanted, decoder = {}, decoder or GroupDecoder(video, threads)
@@ -146,7 +152,7 @@ def _sampled(
         for frame in decoder.frames(group, wanted):
             if has_raw_values(frame):
                 raise LostCount
-            yield DecodedFrame(*wanted[frame.pts or 0], frame, start.orientation)
+            yield DecodedFrame(*wanted[frame.pts or 0], frame, start.orientation, None, aspect())
         if time is not None and time >= end:
             return
         yield None
@@ -160,7 +166,7 @@ def _numbered(
     """Every frame, from some point that is no later than `seconds`."""
     (origin, own_start), by_dts = _starts(video), is_timed_by_dts(video)
     tick, period = float(video.time_base), float(1 / _rate(video))
-    landing = Landing(_packets(video, damage))
+    landing, aspect = Landing(_packets(video, damage)), aspect_follower(video.stream)
     if seconds > 0:
         goal = (origin + seconds + 1e-6) / tick
         landing = yield from skip_to(video, landing.packets, goal, threads)
@@ -177,7 +183,7 @@ def _numbered(
         if depth_rule is None and has_raw_values(frame):
             depth_rule = _depth_rule(video, value_range)
         time = time + period if stamp is None else stamp * tick - origin
-        yield DecodedFrame(index, round(time, 6) + 0.0, frame, orientation, depth_rule)
+        yield DecodedFrame(index, round(time, 6) + 0.0, frame, orientation, depth_rule, aspect())
     if orientation is None:
         if landing.pts is not None:
             raise LostCount
