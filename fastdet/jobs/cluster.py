@@ -30,10 +30,7 @@ def connected(address: str) -> Iterator[None]:
     quiet: dict[str, Any] = {"log_to_driver": False, "logging_level": logging.ERROR}
     try:
         if address == "local":
-            from unittest import mock
-
-            # Without a dashboard, this server only asks cloud metadata addresses where it runs.
-            with mock.patch("ray._private.node.Node.start_api_server"):
+            with _without_api_server():
                 ray.init("local", include_dashboard=False, object_store_memory=2**27, **quiet)
         else:
             ray.init(address, **quiet)
@@ -43,6 +40,22 @@ def connected(address: str) -> Iterator[None]:
         yield
     finally:
         ray.shutdown()
+
+
+@contextmanager
+def _without_api_server() -> Iterator[None]:
+    """Without a dashboard, Ray's API server only asks cloud metadata addresses where it runs.
+
+    Ray has no setting that leaves it out.
+    """
+    from ray._private.node import Node
+
+    node: Any = Node
+    usual, node.start_api_server = node.start_api_server, lambda *_, **__: None
+    try:
+        yield
+    finally:
+        node.start_api_server = usual
 
 
 def cluster_device(device: str) -> str:
