@@ -9,9 +9,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
+from typing import ClassVar
 
 from fastdet.files import listed_paths, naming
-from fastdet.jobs.paths import DRAWING, OWN_FILES
+from fastdet.jobs.own_files import OwnFiles
+from fastdet.jobs.paths import DRAWING
 from fastdet.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from fastdet_kernels.errors import FastdetError
 
@@ -37,6 +39,9 @@ class Source:
     """The path below the folder or pattern, which is the name unless older results have another."""
     shares_stem: bool = False
     """Another image's name differs only in its extension."""
+
+    is_live: ClassVar[bool] = False
+    """It is a camera or a pipe."""
 
     @property
     def label(self) -> str:
@@ -103,7 +108,7 @@ def _expand(argument: str, report: Report, others: set[Path]) -> list[Source]:
     path = Path(argument)
     with naming(path):
         if path.is_dir():
-            files = _media_among(_walk(path, report), others)
+            files = _media_among(_walk(path, report), path, others)
             sources = [_source(file, file.relative_to(path)) for file in files]
         elif path.suffix.lower() == ".txt" and path.exists():
             sources = _below_common_folder(list(listed_paths(path)))
@@ -115,7 +120,7 @@ def _expand(argument: str, report: Report, others: set[Path]) -> list[Source]:
             pattern = str(path.relative_to(fixed_part))
             matches = glob.glob(pattern, root_dir=fixed_part, recursive=True)  # noqa: PTH207
             found = (fixed_part / match for match in sorted(matches))
-            files = _media_among(filter(os.path.isfile, found), others)
+            files = _media_among(filter(os.path.isfile, found), fixed_part, others)
             sources = _below_common_folder(files, fixed_part)
     if not sources:
         raise FastdetError(f"{argument}: no images or videos found")
@@ -133,21 +138,26 @@ def _walk(folder: Path, report: Report) -> Iterator[Path]:
             folders.clear()
             continue
         visited.add(real)
-        if OWN_FILES in files and Path(parent) != folder:  # These are pictures of our own.
-            folders[:] = [name for name in folders if name not in ("clips", "crops", "images")]
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         yield from (Path(parent, name) for name in sorted(files))
 
 
-def _media_among(files: Iterable[Path], others: set[Path]) -> list[Path]:
-    """The images and videos. The rest go to `others`, unless they are hidden or are results."""
-    media = []
+def _media_among(files: Iterable[Path], top: Path, others: set[Path]) -> list[Path]:
+    """The images and videos. The rest go to `others`, unless they are hidden or are results.
+
+    A report that is itself the `top` folder, and holds no other media, gives its clips and crops.
+    """
+    own, media, own_at_top = OwnFiles(top), [], []
     for file in files:
+        maker = own.folder_that_lists(file)
         if _is_media(file):
-            media.append(file)
-        elif not (file.name.startswith(".") or _is_result(file)):
+            if maker is None:
+                media.append(file)
+            elif maker == top:
+                own_at_top.append(file)
+        elif not (maker or file.name.startswith(".") or _is_result(file)):
             others.add(absolute(file))
-    return media
+    return media or own_at_top
 
 
 def _is_media(path: Path) -> bool:

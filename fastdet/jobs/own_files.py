@@ -1,0 +1,47 @@
+"""Telling the files of fastdet's reports and datasets from the user's, in the same folders."""
+
+import csv
+import json
+from contextlib import suppress
+from pathlib import Path
+
+from fastdet.jobs.paths import OWN_FILES
+
+
+class OwnFiles:
+    """The files that reports and datasets have listed as theirs, in `top` and below it."""
+
+    def __init__(self, top: Path) -> None:
+        self._top, self._listings = top, dict[Path, list[tuple[Path, set[str]]]]()
+
+    def folder_that_lists(self, file: Path) -> Path | None:
+        for folder, names in self._listings_over(file.parent):
+            if file.relative_to(folder).as_posix() in names:
+                return folder
+        return None
+
+    def _listings_over(self, folder: Path) -> list[tuple[Path, set[str]]]:
+        if folder not in self._listings:
+            is_last = folder in (self._top, folder.parent)
+            above, names = [] if is_last else self._listings_over(folder.parent), _listed_in(folder)
+            if is_last:  # A dataset that was named itself is meant to be read.
+                names = {x for x in names if not x.startswith("images/")}
+            self._listings[folder] = [*above, (folder, names)] if names else above
+        return self._listings[folder]
+
+
+def _listed_in(folder: Path) -> set[str]:
+    names = set()
+    with suppress(OSError), (folder / OWN_FILES).open("rb") as lines:
+        for line in lines:
+            with suppress(ValueError):  # A kill can cut a line short.
+                names.add(str(json.loads(line)))
+    if "origins.csv" in names:  # A dataset lists its pictures there.
+        with (
+            suppress(OSError, csv.Error),
+            (folder / "origins.csv").open(encoding="utf-8", errors="replace", newline="") as table,
+        ):
+            for row in filter(None, csv.reader(table)):
+                # A name that a spreadsheet would run has an apostrophe before it.
+                names |= {f"images/train/{x}" for x in (row[0], row[0].removeprefix("'"))}
+    return names
