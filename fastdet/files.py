@@ -31,7 +31,9 @@ def naming(path: StrPath) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise FastdetError(f"{path}: {error.strerror or error}") from error
+        # A traceback would show the cause's own text, which no filter passes.
+        cause = error if without_secrets(str(error)) == str(error) else None
+        raise FastdetError(f"{path}: {error.strerror or error}") from cause
 
 
 def check_not_stand_in(path: Path) -> None:
@@ -62,9 +64,10 @@ def locate(written: str, *folders: Path) -> Path:
 def listed_paths(listing: Path, *folders: Path) -> Iterator[Path]:
     """The files that a list names, one a line. Blank lines and comments are skipped."""
     for line in filter(None, read_lines(listing, max_mib=1024)):
-        path = locate(without_secrets(line), listing.parent, *folders)
-        if not line.startswith("#") or os.path.isfile(path):  # noqa: PTH113
+        if os.path.isfile(path := locate(line, listing.parent, *folders)):  # noqa: PTH113
             yield path
+        elif not line.startswith("#"):
+            yield Path(without_secrets(str(path)))  # The line may be a camera's address.
 
 
 def remove(path: Path) -> None:

@@ -4,10 +4,12 @@ import gc
 import os
 import sys
 import threading
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperGroup
 
+from fastdet.addresses import without_secrets
 from fastdet.cli.demo import demo
 from fastdet.cli.detect import detect
 from fastdet.cli.doctor import doctor
@@ -18,7 +20,21 @@ from fastdet.cli.report import convert, report
 from fastdet.imports import advice
 from fastdet.threads import CAMERA_THREAD
 
+
+class _Commands(TyperGroup):
+    """A usage error quotes the argument at fault, which may be a camera's address."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except Exception as error:
+            if isinstance(message := getattr(error, "message", None), str):
+                vars(error)["message"] = without_secrets(message)
+            raise
+
+
 app = typer.Typer(
+    cls=_Commands,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
@@ -70,7 +86,7 @@ def main() -> None:
     except Exception as error:
         if os.environ.get("FASTDET_DEBUG"):
             raise
-        unexpected = f"unexpected {error!r}. Set FASTDET_DEBUG=1 to see where"
+        unexpected = f"unexpected {without_secrets(repr(error))}. Set FASTDET_DEBUG=1 to see where"
         sys.exit(f"error: {(isinstance(error, ImportError) and advice(error)) or unexpected}")
     finally:
         gc.freeze()  # Or Python would sweep them all at exit.

@@ -12,6 +12,7 @@ import typer
 from rich import progress
 from rich.console import Console
 
+from fastdet.addresses import without_secrets
 from fastdet.jobs.interrupts import Interrupted
 from fastdet.jobs.records import printable
 from fastdet.jobs.sources import SourceError
@@ -65,7 +66,7 @@ class Reporter:
 
     def say(self, message: str) -> None:
         if not self._quiet:
-            self._console.out(printable(message), highlight=False)
+            self._console.out(printable(without_secrets(message)), highlight=False)
 
     def fail(self, error: SourceError) -> None:
         """Report one input's failure, after which the job goes on."""

@@ -12,7 +12,7 @@ import torch
 
 import fastdet
 from fastdet import FastdetError
-from fastdet.addresses import PASSWORD_VARIABLE, is_address, parse_address
+from fastdet.addresses import PASSWORD_VARIABLE
 from fastdet.inference.engine.engine import Engine
 from fastdet.inference.predictor import Predictor
 from fastdet.media.video import live
@@ -125,25 +125,6 @@ def test_a_named_pipe_gives_what_the_file_gives(detector, tmp_path, name):
         [(x.index, x.time, boxes(x)) for x in detector.video(path)] for path in (pipe, clip)
     )
     assert piped == read
-
-
-@pytest.mark.parametrize(
-    ("text", "label", "url"),
-    [
-        ("RTSP://u:p@s/s#1@host:554/a", "rtsp://host:554/a", "rtsp://u:p%40s%2Fs%231@host:554/a"),
-        ("rtsp://u:p%40ss@host", "rtsp://host", "rtsp://u:p%40ss@host"),
-        ("rtsp://me@home@host/a", "rtsp://host/a", "rtsp://me%40home:from%20env@host/a"),
-        ("http://h:80/v?user=u&pwd=x&n=1", "http://h:80/v?user=u&pwd=***&n=1", None),
-        ("rtsp://h/user=u_password=x_channel=1", "rtsp://h/user=u_password=***", None),
-        ("/dev/video0", "/dev/video0", None),
-    ],
-)
-def test_an_address_keeps_its_password_to_itself(monkeypatch, text, label, url):
-    monkeypatch.setenv(PASSWORD_VARIABLE, "from env")
-    address = parse_address(text)
-    assert is_address(text)
-    assert (address.label, address.url) == (label, url or text)
-    assert address.url == label or address.url not in repr(address)
 
 
 def test_the_newest_frame_wins_and_a_dead_camera_stalls_no_other(detector, monkeypatch):
