@@ -113,7 +113,6 @@ def detect(
 
     with Reporter() as reporter:
         from fastdet.cli.run import Request, run_detection
-        from fastdet.streams.feeds import is_feed
 
         request = Request(
             sources=sources, model=arguments, classes=classes,
@@ -123,12 +122,7 @@ def detect(
             out=out, format=format or ("jsonl" if out else "table"), draw=draw, labels=labels,
             overwrite=overwrite, roll=roll,
         )  # fmt: skip
-        if any(map(is_feed, sources)):
-            from fastdet.cli.live import run_live
-
-            run_live(request, reporter)
-        else:
-            run_detection(request, reporter)
+        run_detection(request, reporter)
 
 
 def _seconds(text: str, flag: str) -> float:

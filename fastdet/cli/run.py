@@ -2,7 +2,8 @@
 
 import time
 from collections import deque
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -20,6 +21,7 @@ from fastdet.jobs.folder import Leftovers, OutputFolder
 from fastdet.jobs.formats import as_text, with_file_name
 from fastdet.jobs.interrupts import deferred_signals
 from fastdet.jobs.ledger import LEDGER
+from fastdet.jobs.live import live_sources
 from fastdet.jobs.parts import cut_videos, with_long_videos_cut
 from fastdet.jobs.results import DrawingOnly, MakeResults, Results
 from fastdet.jobs.runner import Runner, RunOptions
@@ -31,6 +33,7 @@ from fastdet.jobs.tally import Tally
 from fastdet.loading import load
 from fastdet.media.choice import FrameChoice
 from fastdet.options import DEFAULT_CONF, DEFAULT_IOU, DEFAULT_ROLL, DetectOptions, Format
+from fastdet.streams.feeds import Feed, is_feed, open_feeds
 from fastdet.threads.crew import usable_cores
 from fastdet_kernels.errors import FastdetError
 
@@ -76,6 +79,7 @@ def run_detection(
     request: Request, reporter: Reporter, detector: Detector | None = None
 ) -> tuple[int, float]:
     """The images and frames done, and their seconds. A `detector` spares loading the model."""
+    feeds = _feeds(request, reporter)
     check_installed(request.format)
     with ExitStack() as stack:
         # Where others do the work, this process only checks the model.
@@ -91,13 +95,16 @@ def run_detection(
         )
         model = request.model | {"precision": precision}
 
-        sources, left_out = find_sources(request.sources, reporter.fail)
+        if feeds:
+            sources, left_out = live_sources(feeds, request.out, request.roll), None
+        else:
+            sources, left_out = find_sources(request.sources, reporter.fail)
         named = (*request.sources, *detector.model.files, model.get("names") or "")
         inputs = inputs_at_risk([*map(Path, named), *(source.path for source in sources)])
         images = sum(not source.is_video for source in sources)
         folder = None
         stack.enter_context(deferred_signals(may_insist=True))  # After Ray has set its handlers.
-        if request.out and any(source.path.exists() for source in sources):
+        if request.out and (feeds or any(source.path.exists() for source in sources)):
             folder = OutputFolder(
                 request.out,
                 settings_of(detector.model, model, options, request.choice, request.skip_still),
@@ -114,12 +121,18 @@ def run_detection(
         def update(latest: Tally) -> None:
             nonlocal tally
             tally = latest
-            reporter.update(
-                tally.done, tally.total(images, video_bytes), so_far(tally, len(sources))
-            )
+            total = None if feeds else tally.total(images, video_bytes)
+            reporter.update(tally.done, total, so_far(tally, 0 if feeds else len(sources)))
+
+        def summarise(leftovers: Leftovers | None = None) -> float:
+            saved_in = request.out or (_DRAWINGS if request.draw else None)
+            seconds = time.perf_counter() - started
+            reporter.say(summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers))
+            return seconds
 
         started = time.perf_counter()
-        with reporter.progress(None):
+        # Ctrl-C is how a camera's job usually ends.
+        with _on_error(summarise) if feeds else nullcontext(), reporter.progress(None):
             if folder and request.is_shared:
                 job = Job(tuple(model.items()), options, request.batch_size, run_options, folder)
                 if request.ray:
@@ -135,13 +148,37 @@ def run_detection(
                     _save(runner, sources, folder, request.choice, 1 if request.draw else useful)
                 else:
                     _print(runner, sources, request, detector)
-            leftovers = folder.finish(has_images=images > 0) if folder else Leftovers()
+            leftovers = (
+                folder.finish(has_images=images > 0) if folder and not feeds else Leftovers()
+            )
         if folder and request.overwrite and (others := leftovers.of_other_settings):
             reporter.say(f"warning: {folder.path} still holds {others:,} results of other settings")
-        saved_in = request.out or (_DRAWINGS if request.draw else None)
-        seconds = time.perf_counter() - started
-        reporter.say(summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers))
-        return tally.done, seconds
+        return tally.done, summarise(leftovers)
+
+
+def _feeds(request: Request, reporter: Reporter) -> list[Feed]:
+    """The request's cameras and pipes, or none if it is for files."""
+    if not any(map(is_feed, request.sources)):
+        return []
+    if request.is_shared:
+        raise FastdetError("cameras and pipes run on one device. Start a job for each device")
+    if request.draw and not request.out:
+        raise FastdetError("--draw needs --out, for cameras and pipes")
+    if request.format not in (("jsonl",) if request.out else ("table", "jsonl", "csv")):
+        raise FastdetError(
+            "cameras and pipes print a table, jsonl or csv, and save jsonl. "
+            "`fastdet convert` makes other formats of what is saved"
+        )
+    return open_feeds(request.sources, request.choice, reporter.say)
+
+
+@contextmanager
+def _on_error(action: Callable[[], object]) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        action()
+        raise
 
 
 def _device_kind(request: Request, detector: Detector) -> str:
@@ -154,7 +191,8 @@ def _device_kind(request: Request, detector: Detector) -> str:
 def _save(
     runner: Runner, sources: list[Source], folder: OutputFolder, choice: FrameChoice, decoders: int
 ) -> None:
-    sources = with_long_videos_cut(folder, choice, sources, decoders)
+    if not sources[0].is_live:
+        sources = with_long_videos_cut(folder, choice, sources, decoders)
     for files in filter(None, (sources, cut_videos(sources))):
         with closing(runner.run(files)) as records:
             deque(records, maxlen=0)

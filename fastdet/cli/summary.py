@@ -12,7 +12,8 @@ _MOST_NAMED = 20
 
 
 def so_far(tally: Tally, files: int) -> str:
-    return f"{tally.files_met:,}/{counted(files, 'file')}, {counted(tally.objects, 'object')}"
+    done = f"{tally.files_met:,}/{counted(files, 'file')}, " if files else ""
+    return done + counted(tally.objects, "object")
 
 
 def summary(

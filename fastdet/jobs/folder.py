@@ -18,6 +18,7 @@ from fastdet.jobs.formats import with_file_name
 from fastdet.jobs.ledger import FolderEntry, SourceEntry
 from fastdet.jobs.locks import locked, reserved
 from fastdet.jobs.records import Record, read_records
+from fastdet.jobs.settings import of_detection
 from fastdet.jobs.sources import Source, absolute, check_not_input
 from fastdet.jobs.stored import Stored, stored_in, superseded, under_stored_names
 from fastdet.options import Format
@@ -82,10 +83,15 @@ class OutputFolder:
             with locked(self._own_entry):
                 entry = ledger.read_entry(self._own_entry, FolderEntry)
                 stored = list(stored_in(self.path))
-                named = under_stored_names(sources, stored)
+                is_live = any(source.is_live for source in sources)
+                named = list(sources) if is_live else under_stored_names(sources, stored)
                 wanted = [str(path) for x in named for path in (x.name, absolute(x.path))]
-                reservation.enter_context(reserved(self.path, self._digest, wanted))
-                entry = self._for_these_settings(entry or FolderEntry(self.settings), stored)
+                digests = [ledger.digest_of(of_detection(self.settings))]
+                digests += [] if is_live else [self._digest]
+                reservation.enter_context(reserved(self.path, digests, wanted))
+                entry = self._for_these_settings(
+                    entry or FolderEntry(self.settings), stored, is_live
+                )
                 is_new = self.format in paths.TABLE_SUFFIXES and self.format not in entry.tables
                 if is_new and not all(source.is_video for source in sources):
                     self._take(self._table_path(self.format))
@@ -168,12 +174,19 @@ class OutputFolder:
         except ValueError:  # It is on another Windows drive.
             return str(absolute(source.path))
 
-    def _for_these_settings(self, entry: FolderEntry, stored: list[Stored]) -> FolderEntry:
+    def _for_these_settings(
+        self, entry: FolderEntry, stored: list[Stored], is_live: bool
+    ) -> FolderEntry:
+        """A feed is never read twice, so its jobs may differ in how they read, and from files'."""
         keys = self.settings | entry.settings
-        changed = [key for key in keys if entry.settings.get(key) != self.settings.get(key)]
+        changed = {key: 1 for key in keys if entry.settings.get(key) != self.settings.get(key)}
+        changed = of_detection(changed) if is_live else changed
         if not changed:
             return entry
-        if not self.overwrite and any(x.entry.settings != self._digest for x in stored):
+        if not any(x.entry.settings != self._digest for x in stored):
+            has_feeds = any(self.path.glob(f"*{paths.FEED_FOLDER}/*.jsonl*"))
+            changed = of_detection(changed) if has_feeds else {}
+        if changed and not self.overwrite:
             raise FastdetError(
                 f"{self.path}: its results come from other settings "
                 f"({', '.join(changed)}). {_WAYS_ON}"

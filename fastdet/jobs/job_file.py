@@ -1,12 +1,14 @@
-"""The decoding threads' side of a job: each of its files as a source of frames."""
+"""The decoding threads' side of a job: each of its files or feeds as a source of frames."""
 
 import threading
 from contextlib import closing
 
+from fastdet.jobs.live import LiveSource
 from fastdet.jobs.records import Record
 from fastdet.jobs.results import Results
 from fastdet.media.choice import FrameChoice
 from fastdet.streams.events import Begin, Event, Frame, FrameSource
+from fastdet.streams.feeds import Feed
 from fastdet.streams.files import ImageFile, VideoFile
 from fastdet.threads.crew import Producer
 from fastdet_kernels.errors import FastdetError
@@ -40,11 +42,12 @@ class DrawingRoom:
 
 
 class JobFile(FrameSource):
-    """The frames of a file that its results still need.
+    """The frames of a file or a feed that its results still need.
 
     A frame that an earlier run recorded has that record as its `extra`, and is not detected again.
 
     Attributes:
+        feed: The camera or pipe, if it is one.
         pending: How many frames a video should still give. None until it has begun.
         write_error: Set by the writer, to make the decoding thread give up on this file.
         last_detected: The record that a still frame repeats.
@@ -61,7 +64,9 @@ class JobFile(FrameSource):
         room: DrawingRoom | None,
         least_jpeg_side: int | None,
     ) -> None:
-        self.name, self._least_jpeg_side = results.source.path, least_jpeg_side
+        source, self._least_jpeg_side = results.source, least_jpeg_side
+        self.feed = source.feed if isinstance(source, LiveSource) else None
+        self.name = self.feed.name if self.feed else source.path
         self.results, self._choice, self._threads, self._room = results, choice, threads, room
         self.write_error: FastdetError | None = None
         self.pending: int | None = None
@@ -78,12 +83,32 @@ class JobFile(FrameSource):
         source = self.results.source
         try:
             self.results.open()
-            if self.results.needs_frames:
+            if self.feed:
+                yield from self._arrivals(self.feed)
+            elif self.results.needs_frames:
                 yield from self._frames() if source.is_video else self._pages()
         except FastdetError:
             raise
         except Exception as error:  # A library's surprise at one file must not cost the others.
-            raise FastdetError(f"{source.path}: reading failed with {error!r}") from error
+            raise FastdetError(f"{self.name}: reading failed with {error!r}") from error
+
+    def _arrivals(self, feed: Feed) -> Producer[Begin | Frame]:
+        results = self.results
+        first = results.after.frame + 1 if results.after else 0
+        with closing(feed.read()) as frames:
+            for frame in frames:
+                if self.write_error:
+                    return
+                if feed.damage:
+                    results.note_damage(feed.damage)
+                if isinstance(frame, Frame):
+                    frame.source, frame.index = self, first + frame.index
+                    frame.bgr = frame.bgr if results.draws else None
+                yield frame
+        if feed.failure:
+            raise feed.failure
+        if feed.damage:
+            results.note_damage(feed.damage)
 
     def _pages(self) -> Producer[Begin | Frame]:
         results, pages = self.results, 0

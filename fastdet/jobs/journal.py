@@ -99,8 +99,8 @@ class Journal:
     def finish(self) -> None:
         self.flush()
         with naming(self.path):
-            if self._file:
-                os.fsync(self._file.fileno())
+            if self._file or (self.count and not self.finished):
+                os.fsync(self._opened().fileno())
             self.close()
             self.path = self.path.replace(self._final)
 

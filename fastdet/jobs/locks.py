@@ -6,6 +6,7 @@ import time
 import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from operator import ne
 from pathlib import Path
 
 import filelock
@@ -44,15 +45,16 @@ def locked(entry: Path, seconds: float = math.inf) -> Iterator[None]:
 
 
 @contextmanager
-def reserved(folder: Path, settings: str, paths: list[str]) -> Iterator[None]:
+def reserved(folder: Path, settings: list[str], paths: list[str]) -> Iterator[None]:
     """Announce a running job, unless one with other settings or any of the same paths runs.
 
-    Enter this under the folder's own lock.
+    Enter this under the folder's own lock. `settings` are digests, and those that both jobs have
+    must agree.
     """
     announcements = folder / LEDGER / "running"
     for other in announcements.glob("*.json"):
         if running := _read_if_running(other):
-            if running["settings"] != settings:
+            if any(map(ne, running["settings"], settings)):
                 raise FastdetError(f"{folder}: another job is writing here, with other settings")
             if not set(running["paths"]).isdisjoint(paths):
                 raise FastdetError(
@@ -67,7 +69,7 @@ def reserved(folder: Path, settings: str, paths: list[str]) -> Iterator[None]:
         _withdraw(own)
 
 
-def _read_if_running(announcement: Path) -> dict[str, str | list[str]] | None:
+def _read_if_running(announcement: Path) -> dict[str, list[str]] | None:
     try:
         with locked(announcement, seconds=0):
             pass

@@ -18,9 +18,9 @@ DRAWING = re.compile(r".*\.drawn((\.\d+)?\.jpg|(\.\d+\.partial)?\.mp4)", re.DOTA
 FEED_FOLDER = ".live"
 """How the name of the folder with a camera's or a pipe's results ends."""
 FEED_MARK = ".fastdet-feed"
-"""This file marks such a folder."""
+"""This file marks such a folder. If all its records have one list of names, it holds its digest."""
 OWN_FILES = ".fastdet-report"
-"""This file marks a folder whose contents were made from saved records."""
+"""This file lists what was made in its folder from saved records, one JSON string a line."""
 
 _ENDINGS = {name: (suffix,) * 2 for name, suffix in TABLE_SUFFIXES.items()} | {
     "drawn": (".drawn.jpg", ".drawn.mp4"),
@@ -48,6 +48,11 @@ def output_path(base: Path, kind: str, is_video: bool) -> Path:
 
 def unfinished(records: Path) -> Path:
     return with_ending(records, ".partial")
+
+
+def damage_note(records: Path) -> Path:
+    """The file that says what was wrong with one run of a pipe, if anything was."""
+    return records.with_name(f".{records.name.partition('.jsonl')[0]}.damage")
 
 
 def labels_folder(base: Path) -> Path:

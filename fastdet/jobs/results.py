@@ -25,7 +25,7 @@ class Results:
     Attributes:
         label: The source's name in its records.
         needs_frames: False if there is no need to decode the source, since its records exist.
-        after: The frame to go on after.
+        after: The frame to go on after. A camera's next frame gets the number that follows it.
         until: Reading ends with the first frame whose number is above this.
         counted_until: The last frame that the video's parts recorded and counted, or -1.
         discarded: The records that the video's parts counted, but that have to be made again.

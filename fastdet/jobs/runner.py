@@ -9,6 +9,7 @@ from fastdet.inference.predictor import Predictor
 from fastdet.jobs.drawn import draw_record
 from fastdet.jobs.interrupts import stop_if_interrupted
 from fastdet.jobs.job_file import DrawingRoom, JobFile
+from fastdet.jobs.live import LiveSource
 from fastdet.jobs.parts import Part
 from fastdet.jobs.records import Record, RecordCounts, make_records, still_record
 from fastdet.jobs.results import MakeResults
@@ -16,6 +17,7 @@ from fastdet.jobs.sources import Report, Source, SourceError
 from fastdet.jobs.tally import Tally
 from fastdet.media.choice import FrameChoice
 from fastdet.streams.events import Begin, End, Event, Frame
+from fastdet.streams.feeds import prepare_feeds
 from fastdet.streams.files import damage_message
 from fastdet.streams.pipeline import decoder_threads, default_workers, run_pipeline
 from fastdet_kernels.errors import FastdetError
@@ -69,7 +71,10 @@ class Runner:
         A source that fails is reported. A full disk, a failure of the model or a signal raises.
         """
         options = self._options
-        workers = min(options.workers or default_workers(), len(sources)) or 1
+        feeds = [source.feed for source in sources if isinstance(source, LiveSource)]
+        if feeds:
+            prepare_feeds(self._predictor, feeds)
+        workers = len(feeds) or min(options.workers or default_workers(), len(sources)) or 1
         videos = sum(source.is_video for source in sources)
         threads = decoder_threads(1 if options.in_order else min(workers, videos))
         # In order, one encoder works at a time anyway.
@@ -85,8 +90,9 @@ class Runner:
 
         batches = run_pipeline(
             self._predictor, map(opened, sources), workers,
-            in_order=options.in_order, bounds_bytes=options.draws,
-            skips_still=options.skips_still, times=self.tally.times,
+            in_order=options.in_order and not feeds, bounds_bytes=options.draws, live=bool(feeds),
+            # Feeds come at their own pace, so the times would show no limit.
+            skips_still=options.skips_still, times=None if feeds else self.tally.times,
         )  # fmt: skip
         try:
             for events in batches:
@@ -96,16 +102,22 @@ class Runner:
             batches.close()
             for file in self._open:
                 file.results.close()
+            if feeds:  # Their job usually ends by Ctrl-C, and still gets a summary.
+                self.tally.videos += sum(file.has_new_results for file in self._open)
+                self.tally.dropped = sum(feed.dropped for feed in feeds)
+                self._update(self.tally)
         self._update(self.tally)
 
     def _write_batch(self, events: list[Event]) -> Iterator[Record]:
         frames = [event for event in events if isinstance(event, Frame)]
+        for feed in {x.source.feed for x in frames if x.source.feed}:
+            feed.received()
         detected = [
             (x.source.results.label, x.index, x.time, x.detections)
             for x in frames
             if x.detections is not None
         ]
-        records = iter(make_records(detected))
+        records, written = iter(make_records(detected)), {frame.source for frame in frames}
         for event in events:
             if isinstance(event, Frame):
                 if event.still:
@@ -119,7 +131,8 @@ class Runner:
             else:
                 self._end(event)
             stop_if_interrupted()
-        for file in {frame.source for frame in frames} & self._open:
+        # A silent camera's file has to be finished on time too.
+        for file in [x for x in self._open.copy() if x.feed or x in written]:
             try:
                 file.results.flush()
             except FastdetError as error:
@@ -185,7 +198,7 @@ class Runner:
         tally.images_met += not results.source.is_video
         tally.frames_pending -= file.pending or 0
         tally.video_bytes_met += results.source.video_bytes * (file.pending is None)
-        path = results.source.path
+        path = file.name
         if error:
             error = _unless_disk_is_full(error)
             if not is_part:  # The whole video runs after its parts, and meets the same fault.

@@ -14,6 +14,7 @@ from fastdet.jobs.folder import OutputFolder
 from fastdet.jobs.formats import with_file_name, yolo_labels
 from fastdet.jobs.journal import Journal
 from fastdet.jobs.ledger import SourceEntry
+from fastdet.jobs.live import LiveSource, SavedFeed
 from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, Busy, locked
 from fastdet.jobs.parts import Part, is_complete, join_parts
 from fastdet.jobs.records import Record, json_line, read_records
@@ -236,6 +237,8 @@ def _position(record: Record) -> Position:
 
 
 def saved_results(folder: OutputFolder, choice: FrameChoice, source: Source) -> Results:
+    if isinstance(source, LiveSource):
+        return SavedFeed(folder, source)
     if isinstance(source, Part):
         return _SavedPart(folder, source)
     return _SavedVideo(folder, choice, source) if source.is_video else _SavedImage(folder, source)

@@ -9,6 +9,13 @@ from fastdet.media.choice import FrameChoice
 from fastdet.models.model import Model
 from fastdet.options import DetectOptions
 
+_OF_READING = "stride", "fps", "start", "end", "skip-still", "track", "range", "reduce-jpeg"
+
+
+def of_detection(settings: dict[str, Any]) -> dict[str, Any]:
+    """The settings without those that only say how a source is read, such as which frames."""
+    return {key: value for key, value in settings.items() if key not in _OF_READING}
+
 
 def settings_of(
     model: Model,

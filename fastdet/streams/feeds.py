@@ -4,7 +4,7 @@ import atexit
 import math
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from fastdet.addresses import is_address, parse_address
 from fastdet.files import StrPath
+from fastdet.inference.predictor import Predictor
 from fastdet.inference.preprocess import Source
 from fastdet.media.choice import FrameChoice
 from fastdet.media.images import Image, Picture, as_picture
@@ -49,6 +50,7 @@ class Feed(FrameSource):
         waits_for_first_result: The iterator is not asked for a second frame before `received`.
         dropped: How many chosen frames a newer one has replaced.
         failure: An exception of the user's own iterator, to be raised after its frames.
+        damage: The first fault in a pipe's video. It is set before any frame that follows it.
     """
 
     name: str
@@ -62,6 +64,7 @@ class Feed(FrameSource):
     ) -> None:
         self.name, self.is_camera, self.dropped = name, is_camera, 0
         self.failure: BaseException | None = None
+        self.damage: str | None = None
         self._shots, self._choice = shots, choice
         self._changed, self._stopping = threading.Condition(), threading.Event()
         self._waiting: Shot | None = None
@@ -73,6 +76,9 @@ class Feed(FrameSource):
         with self._changed:
             self._is_under_way = self.waits_for_first_result = False
             self._changed.notify_all()
+
+    def note_damage(self, problem: str) -> None:
+        self.damage = self.damage or problem
 
     def read(self) -> Producer[Begin | Frame]:
         started = time.time() if self.is_camera else 0.0
@@ -158,7 +164,8 @@ def open_feeds(
     sources: Iterable[StrPath], choice: FrameChoice, say: Callable[[str], None]
 ) -> list[Feed]:
     """A feed for each source. `say` is told when a camera is lost, and when it is back."""
-    from fastdet.media.video.live import camera_frames, pipe_frames
+    from fastdet.media.video.live import camera_frames
+    from fastdet.media.video.pipes import pipe_frames
 
     def feed_of(source: StrPath) -> Feed:
         if is_address(source):
@@ -169,13 +176,26 @@ def open_feeds(
         if not is_feed(source):
             raise FastdetError("cameras and pipes need a job of their own, without files")
         path = None if source == STANDARD_INPUT else Path(source)
-        return Feed(str(source), lambda _: pipe_frames(path, choice), choice)
+        pipe: Feed = Feed(
+            str(source), lambda _: pipe_frames(path, choice, pipe.note_damage), choice
+        )
+        return pipe
 
     feeds = list(map(feed_of, dict.fromkeys(sources)))
     for number, feed in enumerate(feeds):  # Cameras may differ only in what a label leaves out.
         if feed.name in (x.name for x in feeds[:number]):
             feed.name += f" ({number + 1})"
     return feeds
+
+
+def prepare_feeds(predictor: Predictor, feeds: Sequence[Feed]) -> None:
+    """Fit the feeds and the predictor to each other, before a live pipeline runs them."""
+    for feed in feeds:
+        # A CUDA graph is recorded before the first result. An iterator's CUDA calls would spoil it.
+        feed.waits_for_first_result = predictor.engine.has_graphs
+    if all(feed.is_camera for feed in feeds) and not predictor.options.tile:
+        # A GPU would fill a larger batch with copies.
+        predictor.batch_size = min(predictor.batch_size, len(feeds))
 
 
 @dataclass

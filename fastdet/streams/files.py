@@ -71,5 +71,6 @@ class VideoFile(FrameSource):
                     yield Frame(self, item.index, item.time, item.pixels())
 
 
-def damage_message(path: Path, problem: str) -> str:
-    return f"{path}: damaged: {problem}. The frames that decode are kept"
+def damage_message(source: Path | str, problem: str) -> str:
+    name = "standard input" if source == "-" else source
+    return f"{name}: damaged: {problem}. The frames that decode are kept"

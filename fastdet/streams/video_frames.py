@@ -12,7 +12,7 @@ from fastdet.detections import Detections
 from fastdet.inference.predictor import Predictor
 from fastdet.media.choice import FrameChoice
 from fastdet.streams.events import End, Event, Frame
-from fastdet.streams.feeds import Feed
+from fastdet.streams.feeds import Feed, prepare_feeds
 from fastdet.streams.files import VideoFile, damage_message
 from fastdet.streams.pipeline import decoder_threads, run_pipeline
 from fastdet_kernels.errors import FastdetError
@@ -37,10 +37,6 @@ class VideoFrame:
         return self._bgr()
 
 
-Failed = Callable[[Path | str, str], None]
-"""Takes a source, and the message that says why it ended early."""
-
-
 def detect_videos(
     predictor: Predictor, paths: Sequence[Path], choice: FrameChoice, workers: int, skip_still: bool
 ) -> Generator[VideoFrame, None, None]:
@@ -55,7 +51,7 @@ def detect_videos(
         for x in paths
     )
     with closing(run_pipeline(predictor, sources, workers, skips_still=skip_still)) as batches:
-        yield from filter(None, _frames(batches, problems.__setitem__))
+        yield from _frames(batches, problems)
     _raise_any(problems)
 
 
@@ -63,28 +59,18 @@ def detect_feeds(
     predictor: Predictor, feeds: Sequence[Feed], skip_still: bool
 ) -> Generator[VideoFrame, None, None]:
     problems: dict[Path | str, str] = {}
-    with closing(watch(predictor, feeds, skip_still, problems.__setitem__)) as frames:
-        yield from filter(None, frames)
+    prepare_feeds(predictor, feeds)
+    for feed in feeds:
+        feed.skips_still = skip_still
+    with closing(run_pipeline(predictor, feeds, len(feeds), live=True)) as batches:
+        yield from _frames(batches, problems)
     _raise_any(problems)
 
 
-def watch(
-    predictor: Predictor, feeds: Sequence[Feed], skip_still: bool, failed: Failed
-) -> Generator[VideoFrame | None, None, None]:
-    """The feeds' frames as soon as each is detected. While none comes, it gives None."""
-    for feed in feeds:
-        # A CUDA graph is recorded before the first result. An iterator's CUDA calls would spoil it.
-        feed.skips_still, feed.waits_for_first_result = skip_still, predictor.engine.has_graphs
-    if all(feed.is_camera for feed in feeds) and not predictor.options.tile:
-        # A GPU would fill a larger batch with copies.
-        predictor.batch_size = min(predictor.batch_size, len(feeds))
-    with closing(run_pipeline(predictor, feeds, len(feeds), live=True)) as batches:
-        yield from _frames(batches, failed)
-
-
 def _frames(
-    batches: Iterable[list[Event]], failed: Failed
-) -> Generator[VideoFrame | None, None, None]:
+    batches: Iterable[list[Event]], problems: dict[Path | str, str]
+) -> Generator[VideoFrame, None, None]:
+    """The batches' frames. `problems` gets a message for each source that ends badly."""
     latest: dict[Feed | VideoFile, Detections] = {}
     for events in batches:
         for source in {x.source for x in events if isinstance(x.source, Feed)}:
@@ -96,7 +82,9 @@ def _frames(
                 if isinstance(source, Feed) and source.failure:
                     raise source.failure
                 if event.error:
-                    failed(name, str(event.error))
+                    problems[name] = str(event.error)
+                elif isinstance(source, Feed) and source.damage:
+                    problems[name] = damage_message(name, source.damage)
             elif isinstance(event, Frame):
                 found = latest[source] if event.still else event.detections
                 assert found is not None
@@ -105,8 +93,6 @@ def _frames(
                 if source.skips_still:  # The caller gets a copy, which it may change.
                     latest[source], found = found, found[np.arange(len(found))]
                 yield VideoFrame(name, event.index, event.time, found, event.bgr, event.still)
-        if not events:
-            yield None
 
 
 def _raise_any(problems: dict[Path | str, str]) -> None:

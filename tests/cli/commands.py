@@ -95,3 +95,15 @@ def interrupted_at(frame):
         append(journal, record)
 
     return mock.patch.object(Journal, "append", failing)
+
+
+def stopped_after(count):
+    """Ctrl-C, once so many records are saved."""
+    append, numbers = Journal.append, iter(range(count))
+
+    def failing(journal, record):
+        if next(numbers, None) is None:
+            raise KeyboardInterrupt
+        append(journal, record)
+
+    return mock.patch.object(Journal, "append", failing)

@@ -35,7 +35,7 @@ class Opened(NamedTuple):
     track: int | None
     """The number of the picture track, if one was asked for."""
     size: int
-    """The file's bytes when it was opened."""
+    """The file's bytes when it was opened, or 0 for a pipe."""
 
     def is_a(self, format_name: str) -> bool:
         return format_name in self.container.format.name.split(",")

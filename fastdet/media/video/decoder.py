@@ -60,6 +60,15 @@ def decode(
                     yield frame
 
 
+def checked_frames(
+    video: Opened, packets: Iterable[Packet], damage: Damage
+) -> Iterator[av.VideoFrame]:
+    """As `decode`, for a pipe: its decoder is set up already, and it cannot be opened again."""
+    if video.stream.codec_context.name == "mjpeg":
+        return _jpeg_frames(video, packets, damage)
+    return _frames(video.stream, packets, damage)
+
+
 def first_frames(video: Opened, count: int) -> Iterator[av.VideoFrame]:
     """A look at the start of the video, which leaves its reading where it is."""
     with open_video(video.path, video.track) as probe:
@@ -80,8 +89,12 @@ def _jpeg_frames(
             except av.FFmpegError:
                 damage("a frame has errors")
                 if lenient is None:
-                    lenient = stack.enter_context(open_video(video.path, video.track)).stream
-                    lenient.codec_context.options = options
+                    if video.size:  # The file's own stream knows how its frames are turned.
+                        again = stack.enter_context(open_video(video.path, video.track))
+                        lenient = again.stream.codec_context
+                    else:
+                        lenient = av.CodecContext.create("mjpeg", "r")
+                    lenient.options = options
                 with suppress(av.FFmpegError):
                     yield from lenient.decode(packet)
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any, BinaryIO, TypeAlias
 
 import av
@@ -24,8 +25,16 @@ def ignore(problem: str) -> None:
     """The `Damage` of a reading that takes no note of any."""
 
 
-def read_packets(video: Opened, damage: Damage) -> Iterator[Packet]:
-    """The video track's packets, to the end of the file and past what cannot be read."""
+def read_packets(
+    video: Opened,
+    damage: Damage,
+    reopen: Callable[[], AbstractContextManager[BinaryIO]] | None = None,
+) -> Iterator[Packet]:
+    """The video track's packets, to the end of the file and past what cannot be read.
+
+    Args:
+        reopen: Gives a pipe's bytes again, for the checks after the last packet.
+    """
     packets = _all_packets(video, damage)
     if video.is_a("matroska") or video.is_a("flv"):
         packets = _noticing_gaps(video, packets, damage)
@@ -46,7 +55,7 @@ def read_packets(video: Opened, damage: Damage) -> Iterator[Packet]:
             yield packet
         elif video.track is None and packet.stream in tracks:
             raise several_tracks(video.path, tracks)
-    with naming(video.path), video.path.open("rb") as file:
+    with naming(video.path), reopen() if reopen else video.path.open("rb") as file:
         declared, size = _declared_size(video, file), file.seek(0, os.SEEK_END)
         is_joined = another_follows(video, file, last_byte)
     # A declared length can be wrong. It counts where bytes are left over too, and in the formats
