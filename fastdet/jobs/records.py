@@ -1,6 +1,7 @@
 """The record of an image or frame, as JSON Lines stores it. Other formats are made from it."""
 
 import json
+import math
 from collections.abc import Generator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 
 _encode = json.JSONEncoder(check_circular=False).encode
+_MOST_CLASSES = 2**20
 
 
 class Record(TypedDict):
@@ -81,22 +83,52 @@ def is_whole_line(line: bytes) -> bool:
 def parse_record(path: Path, number: int, line: bytes) -> Record:
     try:
         record: Record = json.loads(line)
-        if Record.__required_keys__ <= record.keys():
-            for detection in record["detections"]:  # Format version 1 has empty boxes.
-                detection["box"] = not_empty(detection["box"])
+        if _is_sound(record):
             return record
-    except (ValueError, AttributeError, TypeError, LookupError):
+    except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
         pass
-    raise FastdetError(f"{path}, line {number}: this is not a record. Delete the file to redo it")
+    raise FastdetError(
+        f"{path}, line {number}: this is not a record. Expected finite numbers, and a name for the "
+        "source and each class. Correct the line, or detect again with another --out"
+    )
 
 
-def read_records(path: Path) -> Generator[Record, None, None]:
-    """The records in a JSON Lines file. A job's Ctrl-C may raise between any two of them."""
+def _is_sound(record: Record) -> bool:
+    """Whether each field has its type and is finite. A field that is no number may raise."""
+    time, found = record["time"], record["detections"]
+    # One NaN or infinity spoils the sum, which is faster than testing each value.
+    total = record["width"] + record["height"] + (0.0 if time is None else time)
+    for detection in found:
+        x1, y1, x2, y2 = box = detection["box"]
+        total += x1 + y1 + x2 + y2 + detection["score"]
+        class_id = detection["class_id"]
+        is_class = type(class_id) is int and 0 <= class_id < _MOST_CLASSES
+        if not is_class or type(detection["name"]) is not str:
+            return False
+        if x1 == x2 or y1 == y2:  # Format version 1 has empty boxes.
+            not_empty(box)
+    has_types = (type(record["source"]), type(record["frame"]), type(found)) == (str, int, list)
+    return has_types and math.isfinite(total) and record["width"] > 0 < record["height"]
+
+
+def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, None, None]:
+    """The records in a JSON Lines file. A job's Ctrl-C may raise between any two of them.
+
+    Args:
+        may_be_torn: Leave out a last line that was cut short.
+    """
     with naming(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             stop_if_interrupted()
-            if line.strip():
-                yield parse_record(path, number, line)
+            if not line.strip():
+                continue
+            try:
+                record = parse_record(path, number, line)
+            except FastdetError:
+                if may_be_torn and not line.endswith(b"\n"):
+                    return
+                raise
+            yield record
 
 
 def printable(text: str) -> str:

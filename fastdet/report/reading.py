@@ -35,7 +35,7 @@ def _frames(results: SavedResults) -> Iterator[SavedFrame]:
     for source in results.sources():
         path = source.label if "://" in source.label else Path(source.label)
         for record in source.records:
-            names, size = results.learn_names(record), (record["height"], record["width"])
+            names, size = results.names, (record["height"], record["width"])
             found = Detections.from_json(record["detections"], names, size)
             yield SavedFrame(
                 path, record["frame"], record["time"], found, bool(record.get("still"))

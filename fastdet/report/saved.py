@@ -4,6 +4,7 @@ import json
 import math
 import os
 import re
+from collections import deque
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,10 +14,11 @@ from pathlib import Path
 from typing import Any
 
 from fastdet import catalogue
+from fastdet.addresses import is_address
 from fastdet.files import naming, read_lines, read_text
 from fastdet.jobs import ledger
 from fastdet.jobs.fingerprint import Fingerprint
-from fastdet.jobs.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, with_ending
+from fastdet.jobs.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
 from fastdet.jobs.records import Record, is_whole_line, parse_record, read_records
 from fastdet.jobs.sources import Report, SourceError
 from fastdet.jobs.stored import Stored, stored_in, superseded
@@ -43,9 +45,12 @@ class SavedSource:
 class SavedResults:
     """An output folder, any other folder of JSON Lines files, or one such file.
 
+    Where records of several models are mixed, each class name gets one id, which is its place in
+    `names`.
+
     Attributes:
         settings: Those of the job, if the folder has its bookkeeping.
-        knows_all_names: Otherwise `names` has a class's number until `learn_names` has met it.
+        knows_all_names: Otherwise `names` has a class's number until a record has named it.
         without_records: The sources that a job began and saved nothing for.
         problems: By a source's name, why its results or its pictures are incomplete.
         failures: The messages that have been reported.
@@ -73,7 +78,9 @@ class SavedResults:
             if not self._loose and not self._feeds:
                 raise FastdetError(f"{path}: no results here. `fastdet detect --out` saves them")
         self.names = self._stated_names()
-        self.knows_all_names = bool(self.names)
+        self._ids = {name: number for number, name in reversed(list(enumerate(self.names)))}
+        self._taken_ids = set(range(len(self.names)))
+        self.knows_all_names = bool(self.names) and all(map(self._has_only_own_names, self._feeds))
 
     @property
     def choice(self) -> FrameChoice:
@@ -89,19 +96,9 @@ class SavedResults:
         for folder in self._feeds:
             yield from self._runs_in(folder)
 
-    def learn_names(self, record: Record) -> tuple[str, ...]:
-        """The class names, with those of this record's detections among them."""
-        for found in record["detections"]:
-            class_id, names = found["class_id"], self.names
-            if class_id >= len(names) or names[class_id] != found["name"]:
-                unmet = map(str, range(len(names), class_id))
-                self.names = (*names[:class_id], *unmet, found["name"], *names[class_id + 1 :])
-        return self.names
-
     def learn_all_names(self) -> None:
         for source in () if self.knows_all_names else self.sources():
-            for record in source.records:
-                self.learn_names(record)
+            deque(source.records, maxlen=0)
 
     def locate(self, source: SavedSource) -> Path:
         """The file that the records came from. One that has changed since does not count."""
@@ -160,7 +157,7 @@ class SavedResults:
         if problem := _shortfall(file, entry):
             self.problems.setdefault(name, problem)
         label = None
-        for label, records in groupby(self._records(file, name), itemgetter("source")):
+        for label, records in groupby(self._records(file, name, bool(entry)), itemgetter("source")):
             first = next(records)
             # A file of printed records holds many sources, and is named after none of them.
             own_name = name if entry or Path(label).name == name.name else Path(label)
@@ -170,33 +167,65 @@ class SavedResults:
             self._note_no_records(name, entry)
 
     def _runs_in(self, folder: Path) -> Iterator[SavedSource]:
-        """A feed's files as one source. Another begins wherever the time goes back."""
-        name, runs, last = Path(folder.stem), 0, -math.inf
+        """Each run of a pipe is a source. A camera's files are one, until its time goes back."""
+        stem, runs, last = Path(folder.stem), 0, -math.inf
 
-        def run_of(record: Record) -> int:
+        def name_of_run() -> Path:
+            return with_ending(stem, f"-{runs}" * (runs > 1) + FEED_FOLDER)
+
+        def in_runs() -> Iterator[tuple[Path, Record]]:
             nonlocal runs, last
-            time = record["time"] or 0
-            runs, last = runs + (time < last), time
-            return runs
+            for file in _record_files(folder):
+                for number, record in enumerate(self._records(file, stem, is_feed=True)):
+                    is_new_pipe = not number and not is_address(record["source"])
+                    time = record["time"] or 0
+                    if is_new_pipe or time < last or not runs:
+                        runs += 1
+                        name = name_of_run()
+                    if is_new_pipe and (problem := _shortfall_of_pipe(file)):
+                        self.problems.setdefault(name, problem)
+                    last = time
+                    yield name, record
 
-        files = (self._records(file, name) for file in _record_files(folder))
-        for run, records in groupby(chain.from_iterable(files), run_of):
-            first, own_name = (
-                next(records),
-                with_ending(name, f"-{run + 1}" * bool(run) + FEED_FOLDER),
-            )
-            whole = chain([first], records)  # noqa: B031
-            yield SavedSource(first["source"], own_name, True, whole, None, is_feed=True)
+        for name, pairs in groupby(in_runs(), itemgetter(0)):
+            records = map(itemgetter(1), pairs)
+            first = next(records)
+            yield SavedSource(first["source"], name, True, chain([first], records), None, True)
 
-    def _records(self, file: Path, name: Path) -> Iterator[Record]:
+    def _records(
+        self, file: Path, name: Path, keeps_ids: bool = False, is_feed: bool = False
+    ) -> Iterator[Record]:
+        """`keeps_ids` is for the records of the folder's own model, whose names may repeat."""
+        is_unfinished = file.suffix == ".partial"
         try:
-            yield from (
-                _unfinished_records(file) if file.suffix == ".partial" else read_records(file)
-            )
+            records = _unfinished_records(file) if is_unfinished else read_records(file, is_feed)
+            for record in records:
+                for found in () if keeps_ids and self.knows_all_names else record["detections"]:
+                    if self._ids.get(found["name"]) != found["class_id"]:
+                        found["class_id"] = self._id_of(found["name"], found["class_id"], keeps_ids)
+                yield record
         except FastdetError as error:
             if self._report is None:
                 raise
             self.fail(name, str(error).replace(str(file), file.name))
+
+    def _id_of(self, name: str, stored_id: int, keeps_id: bool) -> int:
+        """A class keeps its stored id, unless its name has another or another name has that id."""
+        names, is_taken = self.names, stored_id in self._taken_ids
+        if is_taken and names[stored_id] == name:
+            return stored_id
+        if name in self._ids and (is_taken or not keeps_id):
+            return self._ids[name]
+        new_id = len(names) if is_taken else stored_id
+        unmet = map(str, range(len(names), new_id))
+        self.names = (*names[:new_id], *unmet, name, *names[new_id + 1 :])
+        self._ids.setdefault(name, new_id)
+        self._taken_ids.add(new_id)
+        return new_id
+
+    def _has_only_own_names(self, feed: Path) -> bool:
+        with naming(feed):
+            return (feed / FEED_MARK).read_bytes() == ledger.digest_of(self.names).encode()
 
     def _stated_names(self) -> tuple[str, ...]:
         """The folder's own list of names, or a bundled one, if it fits the settings' digest."""
@@ -210,11 +239,13 @@ class SavedResults:
 
 def _record_files(folder: Path) -> Iterator[Path]:
     for parent, folders, files in os.walk(folder):
-        marks = [OWN_FILES, FEED_MARK] if Path(parent) == folder else [OWN_FILES]
-        others = (x for x in folders if not any(Path(parent, x, mark).exists() for mark in marks))
-        folders[:] = sorted(x for x in others if not x.startswith("."))
+        is_top = Path(parent) == folder
+        feeds = {x for x in folders if is_top and Path(parent, x, FEED_MARK).exists()}
+        folders[:] = sorted(x for x in folders if not x.startswith(".") and x not in feeds)
         for name in sorted(files):
-            if name.endswith((".jsonl", ".jsonl.partial")) and not name.startswith("."):
+            is_converted = name == "detections.jsonl" and OWN_FILES in files and not is_top
+            is_records = name.endswith((".jsonl", ".jsonl.partial")) and not name.startswith(".")
+            if is_records and not is_converted:
                 yield Path(parent, name)
 
 
@@ -234,6 +265,14 @@ def _shortfall(file: Path, entry: ledger.SourceEntry | None) -> str | None:
     often_has_pages = file.stem.lower().endswith((".tif", ".tiff", ".gif"))
     if entry and entry.may_lack_pages and (entry.location or often_has_pages):
         return f"its later pages may have no results. {_RUN_AGAIN}"
+    return None
+
+
+def _shortfall_of_pipe(file: Path) -> str | None:
+    if file.suffix == ".partial":
+        return "unfinished: this run of the pipe has not reached the end of its video"
+    with suppress(OSError):
+        return f"damaged: {damage_note(file).read_text(errors='replace')}"
     return None
 
 

@@ -15,6 +15,7 @@ from tests.cli.commands import contents, interrupted_at, run, save, save_pages
 from tests.media.clips import write_clip
 from tests.paths import ROOT
 from tests.report.results import box, write_records
+from tests.report.results import fastdet as command
 
 pytestmark = [
     pytest.mark.usefixtures("workplace"),
@@ -96,6 +97,55 @@ def test_what_is_not_results_is_named():
     for path, problem in ("no", "No such"), ("empty", "no results"), ("bad.jsonl", "line 1"):
         with pytest.raises(fastdet.FastdetError, match=f"{path}.*{problem}"):
             places(path)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ('"time": 0.1', '"time": "0.1"'),
+        ('"time": 0.1', '"time": NaN'),
+        ('"frame": 1', '"frame": null'),
+        ('"width": 640', '"width": 0'),
+        ('"source": "a"', '"source": 7'),
+        ("0.9", "1e999"),
+        ("0.9", "null"),
+        ("16, 16]", "16, -Infinity]"),
+        ("16, 16]", "16]"),
+        (', "name": "red"', ""),
+        ('"red"', "null"),
+        ('"class_id": 0', '"class_id": -1'),
+        ('"class_id": 0', '"class_id": 99999999999'),
+    ],
+)
+def test_a_record_with_a_wrong_field_is_named_by_its_line(good, bad):
+    write_records("a.jsonl", [[], [box(0, 0)]])
+    first, second = Path("a.jsonl").read_text().splitlines()
+    Path("a.jsonl").write_text(f"{first}\n{second.replace(good, bad)}\n")
+    with pytest.raises(fastdet.FastdetError, match=r"a\.jsonl, line 2: this is not a record"):
+        places("a.jsonl")
+
+
+def test_records_of_two_models_are_read_by_name():
+    def found(*classes):
+        return [[box(0, 0) | {"class_id": number, "name": name} for number, name in classes]]
+
+    write_records("out/a.jsonl", found((1, "dog"), (3, "cat")))
+    write_records("out/b.jsonl", found((1, "sheep"), (3, "dog"), (0, "cow"), (4, "hen")))
+    labels = [["dog", "cat"], ["sheep", "dog", "cow", "hen"]]
+    frames = list(fastdet.read("out"))
+    assert [x.detections.labels for x in frames] == labels
+    assert [x.detections.class_ids.tolist() for x in frames] == [[1, 3], [4, 1, 0, 5]]
+    command("convert out --format coco --out coco")
+    coco = json.loads(Path("coco/detections.coco.json").read_text())
+    names = {x["id"]: x["name"] for x in coco["categories"]}
+    assert [names[x["category_id"]] for x in coco["annotations"]] == [*labels[0], *labels[1]]
+
+
+def test_a_report_hides_none_of_the_users_records_and_an_export_is_not_read_twice():
+    write_records("all/site/a.jsonl", [[box(0, 0)]])
+    command("report all --out all/site --no-thumbnails")
+    command("convert all --out all/export")
+    assert places("all") == [("a", 0)]
 
 
 def test_memory_does_not_grow_with_the_frames():
