@@ -117,10 +117,12 @@ class SavedFeed(Results):
             from fastdet.media.video.writer import Piece
 
             self._journal.flush()  # The drawing must never be ahead of the records.
-            self._piece = self._piece or Piece(
+            piece, self._piece = self._piece, None  # Closing one whose write failed can crash.
+            piece = piece or Piece(
                 paths.piece_path(self._base, 0), drawn.shape[:2], _NOMINAL_RATE, Fraction(1), True
             )
-            self._piece.write(drawn, record["time"] or 0)
+            piece.write(drawn, record["time"] or 0)
+            self._piece = piece
 
     def flush(self) -> None:
         if self._journal is None:

@@ -167,6 +167,7 @@ def test_a_disk_that_is_full_for_the_drawn_video_keeps_the_records(monkeypatch):
     monkeypatch.setattr(writer, "_create", lambda _, options: create(Path("/dev/full"), options))
     with red_camera() as (url, _):
         assert "Make room" in run(f"{url}/a --out out --draw", status=1).stderr
+    assert "Make room" in run(f"{write_clip('a.ts', 90)} --out file --draw", status=1).stderr
     assert list(fastdet.read("out"))
     assert [x.suffix for x in found("2*")] == [".jsonl"]
 
