@@ -152,7 +152,7 @@ def test_a_wrong_call_does_no_work(flags, message):
         ("Persons", "person"),
         ("preson", "person"),
         ("buses", "bus"),
-        ("motorcycle", "motorbike"),
+        ("television", "tvmonitor"),
         ("phone", "cell phone"),
         ("purple", None),
     ],
