@@ -100,11 +100,12 @@ class SavedFeed(Results):
             self._finish_leftovers()
         earlier = sorted(self._path.glob("*.jsonl*"))
         self._mark(has_records=bool(earlier))
-        if self._is_camera:
-            last = next((x for x in map(Journal, reversed(earlier)) if x.count), None)
-            self.after = Position(last.last_frame(), 0) if last else None
-        elif earlier:
-            self.label = f"{self.label} (run {len(earlier) + 1})"
+        last = next((x for x in map(Journal, reversed(earlier)) if x.count), None)
+        if last and self._is_camera:
+            self.after = Position(last.last_frame(), 0)
+        elif last:
+            stated = re.search(r" \(run (\d+)\)$", last.record(1)["source"])
+            self.label += f" (run {1 + max(len(earlier), int(stated[1]) if stated else 0)})"
 
     def write(self, record: Record, drawn: np.ndarray | None) -> None:
         if self._journal is None:

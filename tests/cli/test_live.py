@@ -130,6 +130,10 @@ def test_each_run_of_a_pipe_is_a_source_and_a_stopped_one_is_named():
     assert (sources, len(said)) == ({"pipe": 5, "pipe (run 2)": 12}, 1)
     assert "unfinished" in command("report out").stderr
     assert [x["source"] for x in rows("out/report/events.csv")] == list(sources)
+    found("*.partial")[0].unlink()
+    with piping(content):
+        run("pipe --out out")
+    assert {str(x.source) for x in fastdet.read("out")} == {"pipe (run 2)", "pipe (run 3)"}
 
 
 def test_a_damaged_pipe_fails_and_is_read_as_damaged():
