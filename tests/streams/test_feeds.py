@@ -18,7 +18,14 @@ from fastdet.inference.predictor import Predictor
 from fastdet.media.video import live
 from tests.media.clips import box_of, moving_square, texture, write_clip
 from tests.models.builders import squares, write_square_finder
-from tests.streams.cameras import PASSWORD, RtspCamera, free_port, mjpeg_camera, needs_mediamtx
+from tests.streams.cameras import (
+    PASSWORD,
+    RtspCamera,
+    free_port,
+    mjpeg_camera,
+    needs_mediamtx,
+    own_camera_key,  # noqa: F401
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(Trying again|connected)")
 
