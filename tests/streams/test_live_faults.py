@@ -1,6 +1,7 @@
 """Damaged streams, and cameras that refuse or redirect."""
 
 import threading
+from fractions import Fraction
 from itertools import islice, repeat
 
 import av
@@ -116,6 +117,18 @@ def test_hevc_without_keyframes_is_read_once_its_picture_is_whole(tmp_path, refr
     assert len(pictures) >= 30 if refreshes else not pictures
     for picture, truth in zip(reversed(pictures), list(moving_square(60))[::-1], strict=False):
         assert np.abs(picture.astype(int) - truth).mean() < 3
+
+
+def test_frames_of_pipes_and_cameras_carry_the_shape_of_their_pixels(tmp_path):
+    def declare(stream):
+        stream.codec_context.sample_aspect_ratio = Fraction(2)
+
+    content = write_clip(tmp_path / "a.ts", prepare=declare).read_bytes()
+    with piping(content, tmp_path / "pipe") as pipe:
+        frames = list(pipes.pipe_frames(pipe, FrameChoice(), pytest.fail))
+    with http_camera(lambda _: (200, {}, [content])) as (url, _):
+        frames += islice(watch(url), 3)
+    assert {x.stored_aspect for x in frames} == {2}
 
 
 def test_a_camera_that_sends_only_damaged_frames_is_warned_of(monkeypatch):

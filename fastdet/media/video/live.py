@@ -14,7 +14,7 @@ from fastdet.addresses import PASSWORD_VARIABLE, Address
 from fastdet.media.choice import FrameChoice
 from fastdet.media.depth import to_bytes
 from fastdet.media.video.container import ANY_TAGS, FORMATS, MAX_PIXELS, picture_track
-from fastdet.media.video.frames import DecodedFrame, orientation_of, raw_values
+from fastdet.media.video.frames import DecodedFrame, aspect_follower, orientation_of, raw_values
 from fastdet.media.video.refusals import unsupported_demand
 from fastdet_kernels.errors import FastdetError
 
@@ -62,13 +62,15 @@ def camera_frames(
         try:
             with _connect(address, form) as container:
                 stream, latest = picture_track(address.label, container, choice.track), time.time()
+                configure_live(stream)
+                aspect = aspect_follower(stream)
                 for frame in _clean_frames(container, stream):
                     if frame is not None:
                         if is_lost:
                             say(f"{address.label}: connected")
                         frames, delay, is_lost, has_worked = frames + 1, FIRST_DELAY, False, True
                         refused_logins, latest = 0, time.time()
-                        yield upright(address.label, choice, next(numbers), latest, frame)
+                        yield upright(address.label, choice, next(numbers), latest, frame, aspect())
                     elif stopping.is_set():
                         return
                     elif not is_lost and time.time() > latest + SECONDS_TO_READ:
@@ -128,7 +130,6 @@ def _clean_frames(
     container: InputContainer, stream: av.VideoStream
 ) -> Iterator[av.VideoFrame | None]:
     """The frames that owe nothing to damaged or missing data, and None after each packet."""
-    configure_live(stream)
     codec = stream.codec_context
     codec.options = {**codec.options, **_DECODER_OPTIONS.get(codec.name, {})}
     # These decoders know which frames are clean, even in a stream that has no keyframes.
@@ -167,10 +168,10 @@ def _is_filled(frame: av.VideoFrame) -> bool:
 
 
 def upright(
-    label: str, choice: FrameChoice, index: int, seconds: float, frame: av.VideoFrame
+    label: str, choice: FrameChoice, index: int, seconds: float, frame: av.VideoFrame, aspect: float
 ) -> DecodedFrame:
     def depth_rule(frame: av.VideoFrame) -> Any:
         bits = frame.format.components[0].bits
         return to_bytes(raw_values(frame), label, choice.value_range, bits)
 
-    return DecodedFrame(index, round(seconds, 6), frame, orientation_of(frame), depth_rule)
+    return DecodedFrame(index, round(seconds, 6), frame, orientation_of(frame), depth_rule, aspect)

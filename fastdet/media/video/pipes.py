@@ -14,7 +14,7 @@ from fastdet.files import naming
 from fastdet.media.choice import FrameChoice
 from fastdet.media.video.container import ANY_TAGS, FORMATS, Opened, picture_track
 from fastdet.media.video.decoder import checked_frames
-from fastdet.media.video.frames import DecodedFrame
+from fastdet.media.video.frames import DecodedFrame, aspect_follower
 from fastdet.media.video.live import QUICK_START, configure_live, upright
 from fastdet.media.video.packets import Damage, read_packets
 from fastdet_kernels.errors import FastdetError
@@ -32,6 +32,7 @@ def pipe_frames(path: Path | None, choice: FrameChoice, damage: Damage) -> Itera
             with av.open(pipe, "r", container_options=options, **ANY_TAGS) as container:
                 stream = picture_track(label, container, choice.track)
                 configure_live(stream)
+                aspect = aspect_follower(stream)
                 tick, period = stream.time_base or Fraction(0), 1 / float(stream.guessed_rate or 25)
                 video = Opened(Path(label), container, stream, tick, choice.track, size=0)
                 packets = read_packets(video, problems.append, lambda: nullcontext(pipe.ends()))
@@ -44,7 +45,7 @@ def pipe_frames(path: Path | None, choice: FrameChoice, damage: Damage) -> Itera
                     if problems:
                         damage(f"{problems[0]}, near {seconds:.1f} s")
                         problems.clear()
-                    yield upright(label, choice, index, seconds, frame)
+                    yield upright(label, choice, index, seconds, frame, aspect())
         except av.FFmpegError as error:
             problems.append(str(error.strerror))
     if index < 0:
