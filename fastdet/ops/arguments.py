@@ -1,15 +1,22 @@
 """Checks on tensor arguments. Kernels trust shapes, so a wrong one must stop here."""
 
+from collections.abc import Callable, Sequence
 from functools import lru_cache
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from fastdet.ops.tracing import is_traced
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.settings import MAX_SCORES
 
+_Spec = TypeVar("_Spec")
+_Result = TypeVar("_Result")
+
+_MOST_REMEMBERED = 256
+_PASSED: dict[tuple[object, ...], Any] = {}
 _DTYPES = {
     "float": {torch.float32, torch.float16, torch.bfloat16, torch.float64},
     "integer": {torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8},
@@ -48,6 +55,23 @@ def _fits(actual: torch.Size, shape: tuple[int | str, ...]) -> bool:
 
 
 _remembered_fits = lru_cache(maxsize=256)(_fits)
+
+
+def check_once(
+    check: Callable[[Sequence[Tensor], _Spec], _Result], heads: Sequence[Tensor], spec: _Spec
+) -> _Result:
+    """`check(heads, spec)`, remembered by the heads' shapes, dtypes and devices.
+
+    The checks of a network's heads would otherwise take a tenth of a call or more.
+    """
+    if is_traced() or isinstance(heads, Tensor) or set(map(type, heads)) != {Tensor}:
+        return check(heads, spec)
+    key = check, spec, *[(head.shape, head.dtype, head.device) for head in heads]
+    if (passed := _PASSED.get(key)) is None:
+        if len(_PASSED) >= _MOST_REMEMBERED:
+            _PASSED.clear()
+        passed = _PASSED[key] = check(heads, spec)
+    return passed
 
 
 def dense(

@@ -5,16 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from fastdet.ops.arguments import check_score_count, check_tensor, dense
-from fastdet.ops.tracing import is_traced, kernels_for
+from fastdet.ops.arguments import check_once, check_score_count, check_tensor, dense
+from fastdet.ops.tracing import kernels_for
 from fastdet.options import Backend, checked_size
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import PaddedDetections, nothing_found
 from fastdet_kernels.settings import NmsSettings
 from fastdet_kernels.yolo_spec import YoloSpec
-
-_MOST_REMEMBERED = 256
-_PASSED: dict[tuple[object, ...], tuple[int, int, torch.device]] = {}
 
 
 def yolo_decode(
@@ -33,7 +30,7 @@ def yolo_decode(
         heads: One [B, anchors * fields, H, W] tensor for each head of `spec`, in any layout.
         input_size: The (height, width) of the network's input.
     """
-    batch, num_rows, device = _check_heads(heads, spec)
+    batch, num_rows, device = check_once(_check_heads, heads, spec)
     kernels, input_size = kernels_for(backend, device), checked_size("input_size", input_size)
     if not batch:
         return torch.empty(0, num_rows, 5 + spec.num_classes, dtype=torch.float32, device=device)
@@ -59,7 +56,7 @@ def yolo_detect(
             fractions of the input. By default an image fills the input.
         class_mask: Bool [C]. Only classes marked True are detected.
     """
-    batch, _, device = _check_heads(heads, spec)
+    batch, _, device = check_once(_check_heads, heads, spec)
     if settings.conf < 0:
         raise FastdetError(f"conf: expected a number from 0 up, got {settings.conf}")
     if settings.plus_one:
@@ -74,18 +71,6 @@ def yolo_detect(
 
 def _check_heads(heads: Sequence[Tensor], spec: YoloSpec) -> tuple[int, int, torch.device]:
     """Returns the batch size, the rows per image and the device."""
-    if is_traced() or isinstance(heads, Tensor) or set(map(type, heads)) != {Tensor}:
-        return _check_new_heads(heads, spec)
-    # The checks take a tenth of a call, and depend on nothing but this.
-    key = spec, *[(head.shape, head.dtype, head.device) for head in heads]
-    if (passed := _PASSED.get(key)) is None:
-        if len(_PASSED) >= _MOST_REMEMBERED:
-            _PASSED.clear()
-        passed = _PASSED[key] = _check_new_heads(heads, spec)
-    return passed
-
-
-def _check_new_heads(heads: Sequence[Tensor], spec: YoloSpec) -> tuple[int, int, torch.device]:
     if isinstance(heads, Tensor) or len(heads) != len(spec.heads):
         found = "one bare tensor" if isinstance(heads, Tensor) else len(heads)
         raise FastdetError(f"heads: expected a list of {len(spec.heads)} tensors, got {found}")

@@ -85,6 +85,38 @@ def flag_non_finite(sink: tl.tuple, broken: tl.tensor) -> None:
 
 
 @triton.jit
+def number_passing(passes: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each passing row's place among those that pass, or else -1, and how many pass."""
+    place = tl.where(passes, tl.cumsum(passes.to(tl.int32), 0) - 1, -1)
+    return place, tl.max(place, 0) + 1
+
+
+@triton.jit
+def rows_numbered(
+    rows: tl.tensor, place: tl.tensor, passed: tl.tensor, first: tl.tensor, GROUP: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    """The GROUP rows whose places from `number_passing` start at `first`, and which exist."""
+    wanted = first + tl.arange(0, GROUP)
+    row = tl.sum(tl.where(place[None, :] == wanted[:, None], rows[None, :], 0), 1)
+    # Stops Triton 3.6 from redoing the sum above in each layout that uses it, which spills.
+    return tl.gather(row, tl.arange(0, GROUP), 0), wanted < passed
+
+
+@triton.jit
+def as_fractions(
+    corners: tl.tuple, input_size: tl.tuple, content_ptr: tl.tensor, image: tl.tensor
+) -> tuple[tl.tensor, ...]:
+    """Corners in pixels of an input of this (width, height), as fractions of the image."""
+    left, top, width, height = 0.0, 0.0, input_size[0], input_size[1]
+    if content_ptr is not None:
+        area = content_ptr + image * 4
+        left, top = tl.load(area) * width, tl.load(area + 1) * height
+        width, height = tl.load(area + 2) * width, tl.load(area + 3) * height
+    x1, y1, x2, y2 = corners
+    return (x1 - left) / width, (y1 - top) / height, (x2 - left) / width, (y2 - top) / height
+
+
+@triton.jit
 def _append(sink: tl.tuple, keys: tl.tensor, passing: tl.tensor) -> None:
     """Store the passing keys of a [rows, classes] block, with one atomic for all of them."""
     if sink.window is not None:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fastdet_kernels.activations import LINEAR
 from fastdet_kernels.box_coding import BoxCoding
-from fastdet_kernels.gpu.candidates import flag_non_finite, select_rows
+from fastdet_kernels.gpu.candidates import as_fractions, flag_non_finite, select_rows
 from fastdet_kernels.gpu.detection import DetectionPlan, Selector, plan_detection
 from fastdet_kernels.gpu.launch import block_size, ceil_div
 from fastdet_kernels.gpu.levels import load_field
@@ -52,19 +52,6 @@ def _from_grid(levels: tl.tuple, row: tl.tensor, box: tl.tuple) -> tuple[tl.tens
         stride = tl.where(reached, levels[index].stride, stride)
     x, y = box[0] + (cell % columns).to(tl.float32), box[1] + (cell // columns).to(tl.float32)
     return x * stride, y * stride, tl.exp(box[2]) * stride, tl.exp(box[3]) * stride
-
-
-@triton.jit
-def _as_fractions(
-    corners: tl.tuple, input_size: tl.tuple, content_ptr: tl.tensor, image: tl.tensor
-) -> tuple[tl.tensor, ...]:
-    left, top, width, height = 0.0, 0.0, input_size[0], input_size[1]
-    if content_ptr is not None:
-        area = content_ptr + image * 4
-        left, top = tl.load(area) * width, tl.load(area + 1) * height
-        width, height = tl.load(area + 2) * width, tl.load(area + 3) * height
-    x1, y1, x2, y2 = corners
-    return (x1 - left) / width, (y1 - top) / height, (x2 - left) / width, (y2 - top) / height
 
 
 @triton.jit
@@ -109,7 +96,7 @@ def _select_boxes(
         x, y, width, height = corners
         corners = x - width * 0.5, y - height * 0.5, x + width * 0.5, y + height * 0.5
     if source.input_size is not None:
-        corners = _as_fractions(corners, source.input_size, inputs[5], image)
+        corners = as_fractions(corners, source.input_size, inputs[5], image)
     score_ptrs = scores_ptr + image * source.score_strides[0] + wide_row * source.score_strides[1]
     select_rows(
         sink, class_mask_ptr if class_ids_ptr is None else None, num_classes,

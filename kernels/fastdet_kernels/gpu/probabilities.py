@@ -33,6 +33,23 @@ def load_classes(
 
 
 @triton.jit
+def highest_class(
+    row_ptrs: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    num_classes: tl.tensor,
+    CLASSES: tl.constexpr,
+) -> tl.tensor:
+    """Each live row's highest raw value, or +inf if one of its values is not finite."""
+    highest = tl.full((live.shape[0], CLASSES), LOWEST, tl.float32)
+    for first in range(0, num_classes, CLASSES):
+        _, raw, present = load_classes(row_ptrs, stride, live, first, num_classes, CLASSES)
+        raw = tl.where(is_finite(raw), raw, float("inf"))
+        highest = tl.where(present, tl.maximum(highest, raw), highest)
+    return tl.max(highest, 1)
+
+
+@triton.jit
 def softmax_step(
     raw: tl.tensor, present: tl.tensor, peak: tl.tensor, total: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor]:

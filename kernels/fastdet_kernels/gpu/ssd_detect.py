@@ -25,7 +25,7 @@ from fastdet_kernels.gpu.levels import (
     row_pointers,
 )
 from fastdet_kernels.gpu.plans import Layout, optional_layout, planner
-from fastdet_kernels.gpu.probabilities import LOWEST, is_finite, load_classes
+from fastdet_kernels.gpu.probabilities import highest_class, is_finite
 from fastdet_kernels.gpu.ssd_math import decode_corners, describe_levels
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
@@ -55,13 +55,8 @@ def _select_ssd(
         logits, levels.logit_strides, level, image, row, count, num_classes + 1
     )
     class_ptrs = logit_ptrs + stride
-    # Anything that is not finite becomes +inf, which one reduction then finds.
-    highest = tl.full((ROWS, CLASSES), LOWEST, tl.float32)
-    for first in range(0, num_classes, CLASSES):
-        _, raw, present = load_classes(class_ptrs, stride, inside, first, num_classes, CLASSES)
-        raw = tl.where(is_finite(raw), raw, float("inf"))
-        highest = tl.where(present, tl.maximum(highest, raw), highest)
-    best, background = tl.max(highest, 1), load_field(logit_ptrs, 0, inside)
+    best = highest_class(class_ptrs, stride, inside, num_classes, CLASSES)
+    background = load_field(logit_ptrs, 0, inside)
     finite = is_finite(best) & is_finite(background)
     flag_non_finite(sink, ~finite)
     # The margins cover rounding, and the sigmoid reaching 0 before the softmax does.

@@ -12,7 +12,12 @@ import triton.language as tl
 from torch import Tensor
 
 from fastdet_kernels.activations import LINEAR
-from fastdet_kernels.gpu.candidates import flag_non_finite, select_rows
+from fastdet_kernels.gpu.candidates import (
+    flag_non_finite,
+    number_passing,
+    rows_numbered,
+    select_rows,
+)
 from fastdet_kernels.gpu.detection import DetectionPlan, Selector, plan_detection
 from fastdet_kernels.gpu.launch import block_size
 from fastdet_kernels.gpu.levels import (
@@ -70,15 +75,10 @@ def _select_yolo(
     # A score is at most its objectness, unless the class values are not bounded by 1.
     floor = sink.conf if heads.ACTIVATION == _LINEAR else sink.floor
     passes = inside & is_finite(raw) & (squash(raw, heads.ACTIVATED) > floor)
-    place = tl.where(passes, tl.cumsum(passes.to(tl.int32), 0) - 1, -1)
-    passed = tl.max(place, 0) + 1
+    place, passed = number_passing(passes)
 
     for first in range(0, passed, _GROUP):
-        wanted = first + tl.arange(0, _GROUP)
-        live = wanted < passed
-        row = tl.sum(tl.where(place[None, :] == wanted[:, None], scanned[None, :], 0), 1)
-        # Stops Triton 3.6 from redoing the sum above in each layout that uses it, which spills.
-        row = tl.gather(row, tl.arange(0, _GROUP), 0)
+        row, live = rows_numbered(scanned, place, passed, first, _GROUP)
         row_ptrs = row_pointers(head_ptrs, heads.strides, head, image, row, anchors, fields)[0]
         objectness = squash(load_field(row_ptrs, heads.BOX_FIELDS * stride, live), heads.ACTIVATED)
         box, certainty, finite = decode_boxes(heads, head, row, row_ptrs, stride, live)

@@ -11,6 +11,8 @@ from fastdet_kernels.cpu.detection.keys import make_key
 from fastdet_kernels.settings import NmsSettings
 
 NON_FINITE = -1
+WHOLE_INPUT = np.array([0, 0, 1, 1], np.float32)
+"""The `content` of an image that fills the input."""
 _MARGIN = np.float32(0.001)
 _INFINITY, _SMALLEST_NORMAL = np.float32(np.inf), np.finfo(np.float32).tiny
 

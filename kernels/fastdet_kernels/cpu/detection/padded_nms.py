@@ -22,6 +22,7 @@ from fastdet_kernels.cpu.codegen.jit import (
 from fastdet_kernels.cpu.detection.batch import detect_batch
 from fastdet_kernels.cpu.detection.candidates import (
     NON_FINITE,
+    WHOLE_INPUT,
     Selection,
     allowed_classes,
     select_row,
@@ -32,7 +33,6 @@ from fastdet_kernels.settings import NmsSettings
 
 _Box = tuple[Any, Any, Any, Any]
 _NO_LEVELS, _NO_FRAME = np.empty((0, 3), np.int64), np.empty(0, np.float32)
-_WHOLE_INPUT = np.array([0, 0, 1, 1], np.float32)
 
 
 @compiled
@@ -161,7 +161,7 @@ def padded_nms(
     levels, frames = _NO_LEVELS, None
     if coding is not None:
         levels = _levels(coding)
-        areas = np.tile(_WHOLE_INPUT, (batch, 1)) if content is None else as_float32(content)
+        areas = np.tile(WHOLE_INPUT, (batch, 1)) if content is None else as_float32(content)
         frames = areas * np.array((coding.width, coding.height) * 2, np.float32)
 
     def select(image: int, keys: Array, row_boxes: Array) -> tuple[int, bool]:

@@ -23,6 +23,7 @@ from fastdet_kernels.cpu.codegen.jit import (
 from fastdet_kernels.cpu.detection.batch import detect_batch
 from fastdet_kernels.cpu.detection.candidates import (
     NON_FINITE,
+    WHOLE_INPUT,
     Selection,
     allowed_classes,
     raw_floor,
@@ -39,8 +40,6 @@ from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 from fastdet_kernels.yolo_grid import yolo_grids
 from fastdet_kernels.yolo_spec import YoloSpec
-
-_WHOLE_INPUT = np.array([0, 0, 1, 1], np.float32)
 
 
 @compiled
@@ -133,7 +132,7 @@ def yolo_detect(
 
     def select(image: int, keys: Array, boxes: Array) -> tuple[int, bool]:
         count, non_finite = 0, False
-        area = _WHOLE_INPUT if contents is None else contents[image]
+        area = WHOLE_INPUT if contents is None else contents[image]
         for level in levels:
             count, dropped = _select(keys, count, boxes, selection, allowed, area, image, *level)
             non_finite |= dropped
