@@ -111,3 +111,41 @@ def ssd_detect(locations, logits, spec, settings, class_mask=None):
     return [
         detect(boxes, scores[:, 1:], settings, class_mask=class_mask) for boxes, scores in images
     ]
+
+
+def anchor_free_decode(boxes, logits, spec, objectness=None):
+    """Corners in pixels [B, N, 4], objectness [B, N] and class probabilities [B, N, C]."""
+
+    def rows(heads):
+        return torch.cat([head.double().flatten(2).mT for head in heads], 1)
+
+    cells = [
+        (x, y, stride)
+        for head, stride in zip(boxes, spec.strides, strict=True)
+        for y in range(head.shape[2])
+        for x in range(head.shape[3])
+    ]
+    cell, stride = torch.tensor(cells).split(2, 1)
+    raw = rows(boxes).unflatten(2, (4, spec.bins))
+    values = raw[..., 0] if spec.bins == 1 else (raw.softmax(3) * torch.arange(spec.bins)).sum(3)
+    if spec.coding == "yolox":
+        centre, size = cell + values[..., :2], values[..., 2:].exp()
+        corners = torch.cat([centre - size / 2, centre + size / 2], 2)
+    else:
+        corners = torch.cat([cell + 0.5 - values[..., :2], cell + 0.5 + values[..., 2:]], 2)
+    classes = rows(logits).sigmoid()
+    weights = rows(objectness).sigmoid() if objectness else torch.ones_like(classes)
+    return (corners * stride).float(), weights[..., 0].float(), classes.float()
+
+
+def anchor_free_detect(
+    boxes, logits, spec, input_size, settings, objectness=None, content=None, class_mask=None
+):
+    """One `detect` result per image."""
+    results, size = [], torch.tensor(input_size[::-1] * 2)
+    images = zip(*anchor_free_decode(boxes, logits, spec, objectness), strict=True)
+    for image, (corners, weights, classes) in enumerate(images):
+        area = torch.tensor([0.0, 0, 1, 1]) if content is None else content[image]
+        fractions = (corners / size - area[:2].repeat(2)) / area[2:].repeat(2)
+        results.append(detect(fractions, classes, settings, None, weights, class_mask))
+    return results

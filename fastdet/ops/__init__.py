@@ -4,12 +4,14 @@ Every op takes `backend`: "auto" uses Triton for CUDA tensors and the portable C
 "triton" insists on Triton, and "torch" on the portable code. No op records gradients.
 """
 
+from fastdet.ops.anchor_free import anchor_free_detect
 from fastdet.ops.images import preprocess
 from fastdet.ops.ssd import ssd_decode, ssd_detect
 from fastdet.ops.suppression import batched_nms, nms, padded_nms
 from fastdet.ops.ultralytics import non_max_suppression, non_max_suppression_v5
 from fastdet.ops.yolo import yolo_decode, yolo_detect
 from fastdet.threads.cores import fit_torch_to_quota
+from fastdet_kernels.anchor_free_spec import AnchorFreeSpec
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.sampling import InputStyle
 from fastdet_kernels.settings import NmsSettings
@@ -18,6 +20,7 @@ from fastdet_kernels.yolo_spec import YoloHead, YoloSpec
 from fastdet_kernels.yuv import Orientation, YuvImage
 
 __all__ = [
+    "AnchorFreeSpec",
     "InputStyle",
     "NmsSettings",
     "Orientation",
@@ -26,6 +29,7 @@ __all__ = [
     "YoloHead",
     "YoloSpec",
     "YuvImage",
+    "anchor_free_detect",
     "batched_nms",
     "nms",
     "non_max_suppression",

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from fastdet.ops import library
 from fastdet.options import Backend, check_choice
+from fastdet_kernels.anchor_free_spec import AnchorFreeSpec
 from fastdet_kernels.box_coding import BoxCoding
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import PaddedDetections
@@ -21,6 +22,19 @@ from fastdet_kernels.yolo_spec import YoloSpec
 
 class Kernels(Protocol):
     """What `fastdet_kernels.gpu` and `fastdet_kernels.cpu` both provide."""
+
+    def anchor_free_detect(
+        self,
+        boxes: Sequence[Tensor],
+        logits: Sequence[Tensor],
+        objectness: Sequence[Tensor],
+        spec: AnchorFreeSpec,
+        input_size: tuple[int, int],
+        settings: NmsSettings,
+        content: Tensor | None,
+        class_mask: Tensor | None,
+    ) -> PaddedDetections:
+        """`objectness` is empty for a network that has none."""
 
     def nms(
         self, boxes: Tensor, scores: Tensor, class_ids: Tensor | None, iou: float

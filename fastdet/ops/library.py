@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.utils._pytree import _register_namedtuple
 
 from fastdet.options import Backend
+from fastdet_kernels.anchor_free_spec import AnchorFreeSpec
 from fastdet_kernels.box_coding import BoxCoding
 from fastdet_kernels.padded import PaddedDetections, allocate_padded
 from fastdet_kernels.sampling import ByteImage, InputStyle, empty_batch
@@ -70,6 +71,12 @@ class TracedKernels:
     ) -> Any:
         model = locations, logits, spec.priors, spec.coding
         return PaddedDetections(*self._call(_OPS.ssd_detect, *model, _flat(settings), mask))
+
+    def anchor_free_detect(self, *given: Any) -> Any:
+        *heads, spec, size, settings, content, mask = given
+        model = *heads, [spec.num_classes, spec.bins, *spec.strides], spec.coding, size
+        found = self._call(_OPS.anchor_free_detect, *model, _flat(settings), content, mask)
+        return PaddedDetections(*found)
 
     def preprocess(self, images: Sequence[ByteImage], *more: Any) -> Any:
         tensors: list[Tensor] = []
@@ -186,6 +193,13 @@ def register(kernels_for: Callable[[Backend, torch.device], Any]) -> None:
         lambda locations, *x: _padded_like(locations[0], x[3]),
     )
     define(
+        "anchor_free_detect",
+        "Tensor[] boxes, Tensor[] logits, Tensor[] objectness, int[] spec, str coding, int[] size, "
+        f"float[] settings, Tensor? content, Tensor? class_mask) -> {_PADDED}",
+        lambda *x: (*x[:3], _anchor_free_spec(*x[3:5]), tuple(x[5]), _settings(x[6]), *x[7:]),
+        lambda boxes, *x: _padded_like(boxes[0], x[5]),
+    )
+    define(
         "preprocess",
         "Tensor[] tensors, float[] forms, int[] size, int channels, bool letterbox, bool bgr, "
         "str placement, float fill, float white, bool bgr_out, bool planar, Device device) "
@@ -193,6 +207,11 @@ def register(kernels_for: Callable[[Backend, torch.device], Any]) -> None:
         _preprocess_arguments,
         _batch_like,
     )
+
+
+def _anchor_free_spec(flat: Sequence[int], coding: Any) -> AnchorFreeSpec:
+    num_classes, bins, *strides = flat
+    return AnchorFreeSpec(tuple(strides), num_classes, bins, coding)
 
 
 def _coding(sizes: Sequence[int]) -> BoxCoding | None:

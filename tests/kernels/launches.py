@@ -8,7 +8,7 @@ from unittest import mock
 import torch
 from triton.runtime.jit import KernelInterface
 
-from fastdet.ops import InputStyle, NmsSettings, SsdSpec, YoloHead, YoloSpec
+from fastdet.ops import AnchorFreeSpec, InputStyle, NmsSettings, SsdSpec, YoloHead, YoloSpec
 from fastdet_kernels import gpu
 from fastdet_kernels.box_coding import BoxCoding
 from fastdet_kernels.gpu.epilogue import (
@@ -72,6 +72,21 @@ def ssd(device, batch, classes, levels, dtype=torch.float32, last=False):
     return locations, logits, SsdSpec(priors)
 
 
+def anchor_free(device, batch, classes, sides, bins=16, objectness=False, dtype=None, last=True):
+    """Channels-last heads are slices of one buffer for each level."""
+    widths = [4 * bins, classes, *[1] * objectness]
+    kinds = [[], [], []]
+    for side in sides:
+        shape = batch, -(-sum(widths) // 8) * 8, side, side
+        layout = torch.channels_last if last else torch.contiguous_format
+        buffer = torch.empty(shape, dtype=dtype, device=device, memory_format=layout)
+        for kind, width in enumerate(widths):
+            kinds[kind].append(buffer.narrow(1, sum(widths[:kind]), width))
+    coding = "yolox" if objectness and bins == 1 else "distances"
+    strides = [640 // side for side in sides]
+    return *kinds, AnchorFreeSpec(strides, classes, bins, coding), (640, 640)
+
+
 def scored_boxes(device, batch, rows, classes, dtype=torch.float32):
     return (torch.empty(batch, rows, n, dtype=dtype, device=device) for n in (4, classes))
 
@@ -121,6 +136,18 @@ def fixed_shape_calls(device):
     ]:
         yield gpu.ssd_decode, model
         yield gpu.ssd_detect, (*model, settings, class_mask)
+
+    live_best, sides = replace(live, max_candidates=None, multi_label=False), (80, 40, 20)
+    for model, *rest in [
+        (anchor_free(device, 32, 80, sides, dtype=half), live_best, empty(32, 4), None),
+        (anchor_free(device, 1, 80, sides, dtype=half), plain, empty(1, 4), every),
+        (anchor_free(device, 2, 80, sides, 1, dtype=half), plain, None, None),
+        (anchor_free(device, 2, 80, (52, 26, 13), 1, True, half), plain, empty(2, 4), None),
+        (anchor_free(device, 2, 601, (*sides, 10), 17, True, bfloat, False), plain, None, None),
+        (anchor_free(device, 2, 7, sides, 64, last=False), plain, None, None),
+        (anchor_free(device, 1, 1, (1,), 1), best, None, None),
+    ]:
+        yield gpu.anchor_free_detect, (*model, *rest)
 
     table = empty(2, 32, dtype=torch.int64)
     for channels, *rest in (3, half, 8), (3, torch.float32), (1, bfloat), (1, half, 8):

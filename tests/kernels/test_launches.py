@@ -15,7 +15,14 @@ from torch.utils._pytree import tree_leaves
 from fastdet import ops
 from fastdet.ops import NmsSettings
 from fastdet_kernels import gpu
-from tests.kernels.launches import fixed_shape_calls, recorded_launches, scored_boxes, ssd, yolo
+from tests.kernels.launches import (
+    anchor_free,
+    fixed_shape_calls,
+    recorded_launches,
+    scored_boxes,
+    ssd,
+    yolo,
+)
 
 pytestmark = pytest.mark.filterwarnings("ignore:Accessing the data pointer of FakeTensor")
 
@@ -47,7 +54,7 @@ def without_host_waits():
 
 @pytest.fixture(autouse=True)
 def no_probe(monkeypatch):
-    for module in ("yolo", "ssd", "suppression"):
+    for module in ("anchor_free", "yolo", "ssd", "suppression"):
         monkeypatch.setattr(f"fastdet.ops.{module}.kernels_for", lambda *_: gpu)
 
 
@@ -69,7 +76,11 @@ def test_the_argument_checks_add_no_wait():
         ops.padded_nms(*scored_boxes("cuda", 2, 50, 3), rules, class_mask=mask)
         ops.ssd_decode(*ssd("cuda", 2, 3, [(4, 6), (1, 4)]))
         ops.ssd_detect(*ssd("cuda", 2, 3, [(4, 6), (1, 4)]), rules, class_mask=mask)
-    assert len(launches) == 1 + 6 + 6 + 1 + 6
+        boxes, logits, objectness, *model = anchor_free("cuda", 2, 3, (8, 4), objectness=True)
+        ops.anchor_free_detect(
+            boxes, logits, *model, rules, objectness=objectness, content=content, class_mask=mask
+        )
+    assert len(launches) == 1 + 6 + 6 + 1 + 6 + 6
 
 
 @pytest.mark.parametrize(
@@ -98,6 +109,8 @@ def test_launches_do_not_grow_with_batch_or_classes(grids, max_det, multi_label)
             ops.yolo_detect(*yolo("cuda", "yolo", batch, classes, grids), rules)
             ops.padded_nms(*scored_boxes("cuda", batch, 3 * grids[-1] ** 2, classes), rules)
             ops.ssd_detect(*ssd("cuda", batch, classes, [(side, 4) for side in grids]), rules)
+            boxes, logits, _, *model = anchor_free("cuda", batch, classes, grids)
+            ops.anchor_free_detect(boxes, logits, *model, rules)
         counts.add(len(launches))
     assert len(counts) == 1
 

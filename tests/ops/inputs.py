@@ -2,9 +2,16 @@
 
 import torch
 
-from fastdet.ops import SsdSpec, YoloHead, YoloSpec
+from fastdet.ops import AnchorFreeSpec, SsdSpec, YoloHead, YoloSpec
 
 KINDS = ["yolo", "new_coords", "region", "region_linear", "gaussian"]
+# Each one's bins, its coding, and whether it has objectness.
+ANCHOR_FREE = {
+    "yolov8": (16, "distances", False),
+    "yolo26": (1, "distances", False),
+    "yolox": (1, "yolox", True),
+    "odd bins with objectness": (17, "distances", True),
+}
 
 
 def seeded(seed):
@@ -65,6 +72,24 @@ def ssd_model(levels=((5, 7, 4), (3, 2, 6), (1, 1, 1)), num_classes=3, batch=2, 
         logits,
         SsdSpec(priors * torch.tensor([1, 1, 0.4, 0.4]) + 0.05, 0.12, 0.2, 0.5),
     )
+
+
+def anchor_free_model(family="yolov8", grids=((6, 10), (3, 5)), num_classes=3, batch=2, seed=0):
+    """The arguments of `anchor_free_detect` that describe a network's output, by name."""
+    (bins, coding, has_objectness), generator = ANCHOR_FREE[family], seeded(seed)
+
+    def heads(channels, mean, spread):
+        noise = (torch.randn(batch, channels, *grid, generator=generator) for grid in grids)
+        return [mean + spread * head for head in noise]
+
+    strides = tuple(16 << level for level in range(len(grids)))
+    return {
+        "boxes": heads(4 * bins, 1, 3 if bins > 1 else 0.6),
+        "logits": heads(num_classes, -1.5, 1.5),
+        "objectness": heads(1, 0.5, 2) if has_objectness else None,
+        "spec": AnchorFreeSpec(strides, num_classes, bins, coding),
+        "input_size": (96, 160),
+    }
 
 
 def relayout(head, layout):

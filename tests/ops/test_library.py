@@ -11,12 +11,14 @@ from torch.utils._pytree import tree_flatten, tree_unflatten
 
 from fastdet import FastdetError, ops
 from fastdet.ops import library, tracing
-from tests.ops.inputs import clustered_boxes, seeded, ssd_model, yolo_model
+from tests.ops.inputs import anchor_free_model, clustered_boxes, seeded, ssd_model, yolo_model
 
 RULES = ops.NmsSettings(max_det=9, conf=0.3, clip=(300, 200), diou_exponent=0.6, top_k_per_class=4)
 NAMES = ["padded_nms", "yolo_decode", "yolo_detect", "ssd_decode", "ssd_detect", "preprocess"]
 OPTIONS = {
     "padded_nms of a grid": {"input_size": (32, 32), "strides": (8, 16)},
+    "anchor_free_detect": {},
+    "anchor_free_detect with objectness": {},
     "preprocess in a style": {
         "letterbox": True,
         "style": ops.InputStyle("corner", 114, 255, bgr=True, planar=True),
@@ -49,6 +51,16 @@ def call_of(name, backend, device, batch=2):
     }
     arguments["padded_nms of a grid"] = *arguments["padded_nms"][:2], replace(RULES, centred=True)
     arguments["preprocess in a style"] = arguments["preprocess"]
+    if name.startswith("anchor_free"):
+        model = anchor_free_model("yolox" if "objectness" in name else "yolov8", batch=batch)
+        heads = [model[kind] and moved(model[kind]) for kind in ("boxes", "logits", "objectness")]
+
+        def detect(boxes, logits, objectness, *more):
+            return ops.anchor_free_detect(
+                boxes, logits, *more, objectness=objectness, backend=backend
+            )
+
+        return detect, (*heads, model["spec"], size, RULES)
     op, options = getattr(ops, name.split()[0]), OPTIONS.get(name, {})
     return (lambda *given: op(*given, backend=backend, **options)), arguments[name]
 

@@ -13,9 +13,9 @@ LANES = 16
 def _any_outside(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     memory, offset, limit = arguments
     vector = ir.VectorType(ir.FloatType(), LANES)
-    first = builder.gep(
-        context.make_array(signature.args[0])(context, builder, memory).data, [offset]
-    )
+    if not isinstance(signature.args[0], types.CPointer):
+        memory = context.make_array(signature.args[0])(context, builder, memory).data
+    first = builder.gep(memory, [offset])
     values = builder.load(builder.bitcast(first, vector.as_pointer()), align=4)
     limits = ir.Constant(vector, None)
     for lane in range(LANES):
@@ -33,4 +33,4 @@ def _typed(_: Any, memory: Any, offset: Any, limit: Any) -> Any:
 
 
 any_outside = cast(Any, intrinsic(_typed))
-"""(fp32 array, offset, limit): whether one of `LANES` values is NaN, -inf or above the limit."""
+"""(fp32 memory, offset, limit): whether one of `LANES` values is NaN, -inf or above the limit."""
