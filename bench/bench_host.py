@@ -72,7 +72,7 @@ def test_a_video_job_with_a_free_model(race, tmp_path, monkeypatch):
     picture = squares(red=[(0, 0), (32, 0), (64, 0), (0, 32)])
     first = write_clip(tmp_path / "a.mp4", [picture] * FRAMES)
     paths, out = [first, shutil.copy(first, tmp_path / "b.mp4")], tmp_path / "out"
-    monkeypatch.setattr("fastdet.models.graph.cpu.suits", lambda _: False)  # It has no graphs.
+    monkeypatch.setattr("fastdet.backends.runner_for", lambda *_: "PyTorch")  # It can be recorded.
     detector = fastdet.load(cfg := write_square_finder(tmp_path), backend="triton")
     detector.batch_size, detector._engine.on_cpu = 32, False
     detector._engine._graphs = Graphs(lambda work: Recording(lambda: None, *[work()] * 2))

@@ -11,7 +11,9 @@ import fastdet
 from bench.inputs import TRAINED, photos
 from bench.scratch import made_once
 from fastdet import catalogue
-from fastdet.models.darknet import Darknet, read_architecture
+from fastdet.graph.nodes import Convolution
+from fastdet.graph.program import IMAGE
+from fastdet.models.darknet import darknet_graph, read_architecture
 from fastdet.models.darknet.weights import stored_convolutions
 from tests.models.builders import HEADER
 from tests.models.ssd_builders import ssd_state
@@ -62,39 +64,38 @@ def _write_darknet(cfg):
         index: (torch.randn(x.kernel_shape, generator=generator), torch.zeros(x.kernel_shape[0]))
         for index, x in layers.items()
     }
-    network, fields = Darknet(architecture, weights), architecture.spec.fields
-    heads = len(architecture.spec.heads)
-    for index, conv in network.units.items():
-        is_head = int(index) in network.plan.heads
-
-        def calibrated(x, *rest, conv=conv, forward=conv.forward, is_head=is_head):
-            raw = torch.conv2d(x, conv.kernel, None, *conv.geometry)
-            spread, centre = torch.ones(len(conv.bias)), torch.zeros(len(conv.bias))
-            if is_head:
-                spread.view(-1, fields)[:, :4], spread.view(-1, fields)[:, 4:] = 0.3, 2
-                passing = torch.special.ndtri(torch.tensor(1 - _ROWS_THAT_PASS))
-                centre.view(-1, fields)[:, 4] = math.log(1 / 3) - 2 * passing
-            scale = spread / (raw.std((0, 2, 3)) if is_head else raw.std())
-            conv.kernel.mul_(scale.view(-1, 1, 1, 1))
-            # Centring the inner layers too would make the network magnify rounding errors.
-            conv.bias.copy_(centre - is_head * raw.mean((0, 2, 3)) * scale)
-            if is_head:
-                rows = torch.conv2d(x, conv.kernel, conv.bias, *conv.geometry)
-                rows = rows.permute(0, 2, 3, 1).reshape(-1, fields)
-                rows = rows[rows[:, 4].sigmoid() > 0.25]
-                margins = rows[:, 5:] - (0.25 / rows[:, 4:5].sigmoid()).logit()
-                last = margins.flatten().topk(len(x) * _CANDIDATES // heads).values[-1]
-                conv.bias.view(-1, fields)[:, 5:] -= last
-            return forward(x, *rest)
-
-        conv.forward = calibrated
-    network(_sample(architecture.input.size))
+    network, fields = darknet_graph(architecture, weights), architecture.spec.fields
+    heads, outputs = len(architecture.spec.heads), {IMAGE: _sample(architecture.input.size)}
+    for index, (node, sources) in network.steps.items():
+        if isinstance(node, Convolution):
+            _calibrate(node, outputs[sources[0]], fields * (index in network.heads), heads)
+        outputs[index] = node.run(*(outputs[x] for x in sources))
     with cfg.with_suffix(".weights").open("wb") as file:
         file.write(HEADER)
         for index, layer in layers.items():
-            conv, ones = network.units[str(index)], torch.ones(layer.kernel_shape[0])
+            (kernel, bias), ones = weights[index], torch.ones(layer.kernel_shape[0])
             statistics = [ones, 0 * ones, ones] * layer.batch_norm
-            file.write(torch.cat([conv.bias, *statistics, conv.kernel.flatten()]).numpy().tobytes())
+            file.write(torch.cat([bias, *statistics, kernel.flatten()]).numpy().tobytes())
+
+
+def _calibrate(conv, x, fields, heads):
+    """Changes the weights in place. `fields` is 0 unless the convolution is a head."""
+    raw = conv.products(x)
+    if not fields:  # Centring the inner layers too would make the network magnify rounding errors.
+        conv.kernel.div_(raw.std())
+        return
+    spread, centre = torch.full_like(conv.bias, 2), torch.zeros_like(conv.bias)
+    spread.view(-1, fields)[:, :4] = 0.3
+    passing = torch.special.ndtri(torch.tensor(1 - _ROWS_THAT_PASS))
+    centre.view(-1, fields)[:, 4] = math.log(1 / 3) - 2 * passing
+    scale = spread / raw.std((0, 2, 3))
+    conv.kernel.mul_(scale.view(-1, 1, 1, 1))
+    conv.bias.copy_(centre - raw.mean((0, 2, 3)) * scale)
+    rows = conv.products(x, conv.bias).permute(0, 2, 3, 1).reshape(-1, fields)
+    rows = rows[rows[:, 4].sigmoid() > 0.25]
+    margins = rows[:, 5:] - (0.25 / rows[:, 4:5].sigmoid()).logit()
+    last = margins.flatten().topk(len(x) * _CANDIDATES // heads).values[-1]
+    conv.bias.view(-1, fields)[:, 5:] -= last
 
 
 def _write_ssd(path):

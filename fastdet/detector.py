@@ -65,7 +65,7 @@ class Detector:
         self.model, self.names, self.size = model, model.names, model.input.size
         self.device, self.backend = device, backend
         self._engine = Engine(model, device, precision, backend, cuda_graphs)
-        self.cuda_graphs = cuda_graphs
+        self.cuda_graphs, self._checked_size = cuda_graphs, self.size
         self.batch_size = model.batch_size or self._engine.default_batch_size()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -239,6 +239,10 @@ class Detector:
     def on_heads(self, batch: Tensor, finish: Callable[[list[Tensor]], _Result]) -> _Result:
         """`finish` the raw heads for the input that `decode` takes, once they are finite."""
         check_tensor("batch", batch, ("B", self.model.input.channels, "H", "W"))
+        if (size := (batch.shape[2], batch.shape[3])) != self._checked_size:
+            if self.model.check_size:
+                self.model.check_size(size)
+            self._checked_size = size
 
         def if_finite(forward: Forward, dtype: torch.dtype) -> _Result | None:
             with openmp.sharing_threads():  # PyTorch's ops come before and after.

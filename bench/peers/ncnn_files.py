@@ -4,9 +4,8 @@ from collections import Counter
 
 import torch
 
-from fastdet.models.graph import layers
-from fastdet.models.graph.plan import IMAGE
-from fastdet.models.graph.units import NORM_EPSILON
+from fastdet.graph import nodes
+from fastdet.graph.program import IMAGE
 
 _FUSED = {
     "linear": "",
@@ -20,8 +19,7 @@ _FP32_TAG = torch.zeros(1)
 
 def write(graph, path):
     """Its input is called "image", and its outputs "head0" and on. The weights go in a .bin."""
-    plan, readers, taken = graph.plan, graph.plan.readers(), Counter()
-    lines, weights = [], []
+    taken, lines, weights = Counter(), [], []
 
     def add(kind, inputs, settings="", values=(), outputs=None):
         outputs = outputs or [f"blob{len(lines)}"]
@@ -37,7 +35,7 @@ def write(graph, path):
 
     def share(index, blob):
         """In ncnn, a blob has one reader."""
-        copies = [f"{blob}_{n}" for n in range(readers[index])]
+        copies = [f"{blob}_{n}" for n in range(len(graph.readers[index]))]
         blobs[index] = copies if len(copies) > 1 else [blob]
         if len(copies) > 1:
             add("Split", [blob], outputs=copies)
@@ -48,46 +46,40 @@ def write(graph, path):
 
     blobs = {}
     share(IMAGE, add("Input", [], outputs=["image"]))
-    for index, step in plan.steps.items():
-        unit = graph.units._modules.get(str(index))
-        share(index, _layer(add, step, unit, [read(x) for x in step.sources], plan.channels))
-    for number, head in enumerate(plan.heads):
+    for index, (node, sources) in graph.steps.items():
+        share(index, _layer(add, node, [read(x) for x in sources], graph.channels[index]))
+    for number, head in enumerate(graph.heads):
         add("Noop", [read(head)], outputs=[f"head{number}"])
     header = ["7767517", f"{len(lines)} {sum(count for _, count in lines)}"]
     path.with_suffix(".bin").write_bytes(b"".join(weights))
     path.write_text("\n".join([*header, *(line for line, _ in lines), ""]))
 
 
-def _layer(add, step, unit, inputs, channels):
-    width = channels[step.index]
-    match step.layer:
-        case layers.Convolution():
-            (stride, _), padding, dilation, groups = unit.geometry
+def _layer(add, node, inputs, width):
+    match node:
+        case nodes.Convolution(kernel, bias, (size, stride, padding, dilation), groups, activation):
             settings = (
-                f"0={width} 1={unit.kernel.shape[2]} 2={dilation} 3={stride} 4={padding} 5=1 "
-                f"6={unit.kernel.numel()} {_FUSED[unit.activation]}"
+                f"0={width} 1={size} 2={dilation} 3={stride[0]} 4={padding[0]} 5=1 "
+                f"6={kernel.numel()} {_FUSED[activation]}"
             )
             kind = "ConvolutionDepthWise" if groups > 1 else "Convolution"
             settings += f" 7={groups}" * (groups > 1)
-            blob = add(kind, inputs[:1], settings, [_FP32_TAG, unit.kernel, unit.bias])
+            blob = add(kind, inputs[:1], settings, [_FP32_TAG, kernel, bias])
             return add("BinaryOp", [blob, inputs[1]], "0=0") if inputs[1:] else blob
-        case layers.Shortcut("linear"):
+        case nodes.Add("linear"):
             return add("BinaryOp", inputs, "0=0")
-        case layers.Pool(window, False):
-            before, after = window.padding // 2, window.padding - window.padding // 2
-            sides = f"3={before} 13={before} 14={after} 15={after} 5=1"
-            return add("Pooling", inputs, f"0=0 1={window.size} 2={window.stride[0]} {sides}")
-        case layers.Route(1, _):
+        case nodes.Pool((size, stride, (top, left, bottom, right), _), False):
+            sides = f"3={left} 13={top} 14={right} 15={bottom} 5=1"
+            return add("Pooling", inputs, f"0=0 1={size} 2={stride[0]} {sides}")
+        case nodes.Join():
             return add("Concat", inputs, "0=0")
-        case layers.Route(_, group) if len(inputs) == 1:
-            ends = f"-23309=1,{group * width} -23310=1,{(group + 1) * width}"
-            return add("Crop", inputs, f"{ends} -23311=1,0")
-        case layers.Upsample(stride, 1):
-            return add("Interp", inputs, f"0=1 1={stride}.0 2={stride}.0")
-        case layers.Rescale(scale):
+        case nodes.Slice(start, stop):
+            return add("Crop", inputs, f"-23309=1,{start} -23310=1,{stop} -23311=1,0")
+        case nodes.Upsample(times, 1):
+            return add("Interp", inputs, f"0=1 1={times}.0 2={times}.0")
+        case nodes.Rescale(scale, offsets):
             factors = torch.full((width,), float(scale))
-            return add("Scale", inputs, f"0={width} 1=1", [factors, unit.offset])
-        case layers.Normalise():
-            settings = f"0=0 1=0 2={NORM_EPSILON:e} 3={width} 4=1 9=1"
-            return add("Normalize", inputs, settings, [unit.scale])
-    raise NotImplementedError(f"ncnn has no layer here for {step.layer}")
+            return add("Scale", inputs, f"0={width} 1=1", [factors, offsets])
+        case nodes.Normalise(scales, epsilon):
+            return add("Normalize", inputs, f"0=0 1=0 2={epsilon:e} 3={width} 4=1 9=1", [scales])
+    raise NotImplementedError(f"ncnn has no layer here for {node}")

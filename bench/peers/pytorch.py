@@ -1,9 +1,9 @@
 """Whole PyTorch pipelines, from BGR frames on the host to each frame's detections on the host.
 
-They run a copy of fastdet's plain module, whose batch norm is already folded.
+They run fastdet's graph in plain PyTorch, whose batch norm is already folded.
 """
 
-import copy
+from dataclasses import replace
 from functools import lru_cache, partial
 
 import cv2
@@ -12,28 +12,31 @@ import torch
 
 from bench.peers import ssd, yolo
 from bench.peers.common import in_cuda_graph, recorded, with_nms
-from fastdet.models.graph.activations import ACTIVATIONS
-from fastdet.models.graph.units import Conv
+from fastdet.graph.graph import Step
+from fastdet.graph.nodes import Convolution
 from fastdet.ops import NmsSettings, YoloSpec
 
 RULES = NmsSettings(max_det=1000, conf=0.25, iou=0.45)
 
 
-class _UsersConv(Conv):
+class _UsersConv(Convolution):
     """Plain `conv2d`, in which cuDNN rounds fp32 to TF32 by default. fastdet's own refuses TF32."""
 
-    def forward(self, x, residual=None):
-        x = ACTIVATIONS[self.activation](torch.conv2d(x, self.kernel, self.bias, *self.geometry))
-        return x if residual is None else x + residual
+    def products(self, x, bias=None):
+        _, stride, padding, dilation = self.window
+        return torch.conv2d(x, self.kernel, bias, stride, padding[:2], dilation, self.groups)
 
 
-def users_network(model, device):
+def users_network(model, device, dtype=torch.float32):
     """The model's network as a user of PyTorch would run it."""
-    network = copy.deepcopy(model.network).to(device)
-    for module in network.modules():
-        if isinstance(module, Conv):
-            module.__class__ = _UsersConv
-    return network
+    graph = model.network.to(device, dtype)
+    steps = {
+        index: Step(_UsersConv(**vars(node)) if isinstance(node, Convolution) else node, sources)
+        for index, (node, sources) in graph.steps.items()
+    }
+    graph = replace(graph, steps=steps)
+    graph(torch.zeros(1, *graph.input, device=device, dtype=dtype))  # Not under `torch.compile`.
+    return graph
 
 
 def _on_host(results):
@@ -73,7 +76,7 @@ def _tuned(detector, count, compiled):
     model, device, size = detector.model, detector.device, detector.size
     on_gpu, network = device.type == "cuda", users_network(model, device)
     decoder, dtype = _decoder(model, network, device), torch.float16 if on_gpu else torch.float32
-    network.to(dtype)
+    network = users_network(model, device, dtype)
     staging = torch.empty(count, *size, 3, dtype=torch.uint8, pin_memory=on_gpu)
     pixels = torch.zeros_like(staging, device=device)
     autotuning = partial(torch.backends.cudnn.flags, enabled=True, benchmark=True)

@@ -12,6 +12,7 @@ import torch
 
 from bench.peers import ncnn_files
 from bench.scratch import made_once
+from fastdet.models.export import GraphModule
 from fastdet_kernels.cpu.threads import in_parallel
 
 
@@ -19,7 +20,7 @@ def _exported(network, size, path):
     def export(path):
         with warnings.catch_warnings(action="ignore"):  # The older exporter is ten times as fast.
             torch.onnx.export(
-                network, (torch.zeros(1, 3, *size),), path, dynamo=False, opset_version=17,
+                GraphModule(network), (torch.zeros(1, 3, *size),), path, dynamo=False, opset_version=17,
                 input_names=["image"], dynamic_axes={"image": {0: "batch"}},
             )  # fmt: skip
 
@@ -69,7 +70,7 @@ def ncnn(network, batch, streams, path):
     def heads_of(image):
         extractor = net.create_extractor()
         extractor.input("image", image)
-        return [extractor.extract(f"head{n}")[1] for n in range(len(network.plan.heads))]
+        return [extractor.extract(f"head{n}")[1] for n in range(len(network.heads))]
 
     return lambda: [x.numpy()[None] for x in in_parallel(heads_of, images, threads * streams)[0]]
 

@@ -79,13 +79,13 @@ class Net:
         weights = Path(weights or cfg.with_suffix(".weights"))
         self._model = darknet_model(architecture, read_weights(weights, architecture))
         self._names, self.heads = [], {}
-        for index, node in enumerate(architecture.nodes):
-            kind = "yolo" if isinstance(node.layer, Head) else node.section.name
-            name = "detection_out" if node.section.name == "region" else f"{kind}_{index}"
+        for index, layer in enumerate(architecture.layers):
+            kind = "yolo" if isinstance(layer.operation, Head) else layer.section.name
+            name = "detection_out" if layer.section.name == "region" else f"{kind}_{index}"
             self._names.append(name.replace("convolutional", "conv"))
-            if isinstance(node.layer, Head):
-                floor, iou = _HEAD_DEFAULTS.get(node.section.name, _YOLO_DEFAULTS)
-                number = node.section.number
+            if isinstance(layer.operation, Head):
+                floor, iou = _HEAD_DEFAULTS.get(layer.section.name, _YOLO_DEFAULTS)
+                number = layer.section.number
                 self.heads[name] = number("thresh", floor), number("nms_threshold", iou)
         self._device_and_precision: tuple[str, Precision] = "auto", "auto"
         self._detector: Detector | None = None

@@ -9,12 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from fastdet.files import StrPath
+from fastdet.graph.activations import ACTIVATIONS
+from fastdet.graph.nodes import Node
 from fastdet.models.darknet.architecture import Architecture, build_architecture
 from fastdet.models.darknet.cfg import Section, read_sections
 from fastdet.models.darknet.heads import Head
+from fastdet.models.darknet.sections import StoredConvolution
 from fastdet.models.darknet.weights import StoredBlock, fold, stored_convolutions
-from fastdet.models.graph import layers
-from fastdet.models.graph.activations import ACTIVATIONS
 
 Block = dict[str, Any]
 
@@ -45,12 +46,12 @@ class _Activation(nn.Module):
 
 
 class _Operation(nn.Module):
-    def __init__(self, layer: layers.Operation) -> None:
+    def __init__(self, node: Node) -> None:
         super().__init__()
-        self.layer = layer
+        self.node = node
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.layer.run([x])
+        return self.node.run(x)
 
 
 def parse_cfg(cfgfile: StrPath) -> list[Block]:
@@ -79,18 +80,14 @@ def architecture_of(blocks: Sequence[Block]) -> Architecture:
 
 def create_modules(blocks: Sequence[Block]) -> tuple[Block, nn.ModuleList]:
     module_list = nn.ModuleList()
-    for index, node in enumerate(architecture_of(blocks).nodes):
-        block, layer = blocks[index + 1], node.layer
+    for index, placed in enumerate(architecture_of(blocks).layers):
+        block, layer = blocks[index + 1], placed.operation
         parts: dict[str, nn.Module]
-        if isinstance(layer, layers.Convolution):
+        if isinstance(layer, StoredConvolution):
             parts = _convolution(layer)
         elif isinstance(layer, Head):
             parts = {"Detection": DetectionLayer(list(layer.spec.heads[0].anchors))}
-        elif (
-            isinstance(layer, layers.Operation)
-            and node.sources == (index - 1,)
-            and block["type"] != "route"
-        ):
+        elif isinstance(layer, Node) and placed.sources == (index - 1,):
             parts = {block["type"]: _Operation(layer)}
         else:
             parts = {block["type"]: EmptyLayer()}
@@ -102,9 +99,11 @@ def create_modules(blocks: Sequence[Block]) -> tuple[Block, nn.ModuleList]:
     return blocks[0], module_list
 
 
-def _convolution(layer: layers.Convolution) -> dict[str, nn.Module]:
+def _convolution(layer: StoredConvolution) -> dict[str, nn.Module]:
     filters, inputs, size, _ = layer.kernel_shape
-    conv = nn.Conv2d(inputs * layer.groups, filters, size, *layer.geometry, not layer.batch_norm)
+    _, stride, padding, dilation = layer.window
+    geometry = stride, padding[:2], dilation, layer.groups
+    conv = nn.Conv2d(inputs * layer.groups, filters, size, *geometry, not layer.batch_norm)
     parts: dict[str, nn.Module] = {"conv": conv}
     if layer.batch_norm:
         parts["batch_norm"] = nn.BatchNorm2d(filters)

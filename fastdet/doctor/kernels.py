@@ -66,9 +66,9 @@ def _calls(device: torch.device) -> dict[str, Callable[..., Any]]:
 
         out = torch.zeros_like(expected, memory_format=torch.channels_last)
         if pooled:
-            kernels.pooled_epilogue(x, bias, "mish", 2, (2, 2), 0, out, None)
+            kernels.pooled_epilogue(x, bias, "mish", 2, (2, 2), (0, 0), kernels.Targets(out))
         else:
-            kernels.epilogue(x, bias, "mish", None, out, None)
+            kernels.epilogue(x, bias, "mish", None, kernels.Targets(out))
         return out
 
     return {

@@ -156,7 +156,9 @@ class Predictor:
         if self.engine.has_graphs and forward.recordable:
             heads, first = self._through_graph(batch, size, record, forward, dtype, slots)
         else:
-            heads = forward.run(batch.render(batch.source, dtype, forward.padded_channels))
+            pixels = batch.render(batch.source, dtype, forward.padded_channels)
+            sparing = forward.run_for_conf
+            heads = sparing(pixels, self.options.conf) if sparing else forward.run(pixels)
 
         def with_slots(count: int) -> tuple[list[Detections] | None, bool]:
             padded = first if first and count == slots else None

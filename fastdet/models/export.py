@@ -1,21 +1,31 @@
 """A model as ONNX, with its decode. The kernels cannot go along, so that is in plain ops."""
 
-import copy
 import logging
 import warnings
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from fastdet.files import StrPath, replacing
-from fastdet.models.graph.network import Graph
+from fastdet.graph.graph import Graph
 from fastdet.models.model import Model
 from fastdet.models.onnx.metadata import export_entries
 from fastdet_kernels.errors import FastdetError
 
 OPSET = 18
+
+
+class GraphModule(nn.Module):
+    """A graph in the form that PyTorch's exporters take."""
+
+    def __init__(self, graph: Graph) -> None:
+        super().__init__()
+        self.graph = graph
+
+    def forward(self, batch: Tensor) -> list[Tensor]:
+        return self.graph(batch)
 
 
 def export_onnx(model: Model, path: StrPath) -> None:
@@ -26,7 +36,7 @@ def export_onnx(model: Model, path: StrPath) -> None:
         raise FastdetError(f"{path}: this is an input, so the export will not replace it")
     if not isinstance(model.network, Graph):
         raise FastdetError("only Darknet and SSD models can be exported")
-    network, size = copy.deepcopy(model.network).cpu(), model.input.size
+    network, size = GraphModule(model.network), model.input.size
     example = torch.zeros(2, model.input.channels, *size)
     decode = model.decoder.plain_decode(network(example[:1]), size)
     with replacing(Path(path)) as partial, warnings.catch_warnings():

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from fastdet.graph.graph import Graph
 from fastdet.models.decoder import HeadDecoder
 from fastdet.models.network import Network
 from fastdet.options import DEFAULT_IOU, Precision
@@ -40,7 +41,7 @@ class EvaluationSettings:
 
 @dataclass(frozen=True)
 class Model:
-    network: Network
+    network: Graph | Network
     input: InputFormat
     decoder: HeadDecoder
     names: tuple[str, ...]
@@ -55,6 +56,8 @@ class Model:
     """The batch size that the model's config asks for."""
     precision: Precision = "auto"
     """The only precision in which the network runs, if its file fixes one."""
+    check_size: Callable[[tuple[int, int]], object] | None = None
+    """Raises a FastdetError unless the network takes an input of this (height, width)."""
     gpu_problem: Callable[[torch.device], str | None] | None = None
     """Says why the network cannot run on a GPU that works, if it cannot."""
     reading: Mapping[str, Any] = field(default_factory=dict)

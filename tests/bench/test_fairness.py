@@ -11,7 +11,7 @@ def test_the_pytorch_peers_find_the_same_without_our_convolution(tmp_path, monke
     detector = fastdet.load(write_square_finder(tmp_path), device="cpu")
     images = [squares(red=[(16, 16)])]
     (expected,) = detector(images)
-    monkeypatch.setattr("fastdet.models.graph.units.convolve", None)
+    monkeypatch.setattr("fastdet.graph.nodes.convolve", None)
     usual = pytorch.usual(detector.model, detector.device)
     for peer in usual, pytorch.best(detector, 1, "one NMS"):
         assert peer(images)[0][:, 4].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4)

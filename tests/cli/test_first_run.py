@@ -105,6 +105,8 @@ def test_kernels_run_uncached_on_a_full_disk(tmp_path, monkeypatch):
     compiled(double)(1)
     again = compiled(double)
     assert (again(4), sum(again.stats.cache_hits.values())) == (8, 1)
-    monkeypatch.setattr("fastdet_kernels.cpu.codegen.jit._digest_of_sources", lambda: "after an edit")
+    monkeypatch.setattr(
+        "fastdet_kernels.cpu.codegen.jit._digest_of_sources", lambda: "after an edit"
+    )
     edited = compiled(double)
     assert (edited(4), sum(edited.stats.cache_hits.values())) == (8, 0)

@@ -4,6 +4,7 @@ import pickle
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -11,9 +12,10 @@ import torch
 
 import fastdet
 from fastdet import FastdetError
+from fastdet.backends import prepare
 from fastdet.inference.engine.cuda import Recording
 from fastdet.inference.engine.graphs import Graphs
-from fastdet.models.graph.network import Graph
+from fastdet.models.network import Forward
 from fastdet.threads import lanes
 from tests.media.clips import box_of, moving_square
 from tests.models.builders import write_square_finder
@@ -76,17 +78,21 @@ def test_a_shape_too_large_to_record_runs_without():
     ids=repr,
 )
 def test_running_out_of_memory_shrinks_the_batch(detector, monkeypatch, error):
-    sizes, forward, room = [], Graph._checked, 2
+    sizes, room = [], 2
 
-    def limited(network, program, batch):
+    def limited(forward, batch):
         sizes.append(len(batch))
         if len(batch) > room:
             raise error
-        return forward(network, program, batch)
+        return forward.run(batch)
 
-    monkeypatch.setattr(Graph, "_checked", limited)
+    monkeypatch.setattr(
+        "fastdet.inference.engine.engine.prepare",
+        lambda *x: Forward(partial(limited, prepare(*x)), recordable=False),
+    )
+    detector = copy.copy(detector)  # It prepares its network afresh.
     monkeypatch.setattr(lanes, "lane_count", lambda: 1)
-    detector.batch_size, detector._engine._graphs = 8, None
+    detector.batch_size = 8
     assert boxes(detector(IMAGES[:13])) == RIGHT[:13]
     assert sizes == [8, 4, 2, 2, 2, 2, 2, 2, 1]
     room = 0
@@ -142,10 +148,9 @@ with multiprocessing.get_context("fork").Pool(1) as pool:
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[1, 4]\n"
 
 
-def test_a_cpu_without_vectors_or_onednn_takes_the_plain_path(tmp_path, monkeypatch):
-    monkeypatch.setattr("fastdet.models.graph.cpu.INSTRUCTION_SET", None)
-    monkeypatch.setattr("fastdet.models.graph.onednn.onednn_works", lambda _: False)
-    monkeypatch.setattr("fastdet.models.graph.onednn.PackedConv", None)
+def test_a_cpu_without_vectors_takes_the_plain_path(tmp_path, monkeypatch):
+    monkeypatch.setattr("fastdet_kernels.cpu.codegen.vectors.INSTRUCTION_SET", None)
+    monkeypatch.setattr("fastdet.backends.cpu.program.CpuProgram", None)
     assert boxes(fastdet.load(write_square_finder(tmp_path), device="cpu")(IMAGES)) == RIGHT
 
 

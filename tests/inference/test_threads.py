@@ -8,13 +8,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fastdet.models.graph import cpu
-from fastdet.models.graph.plan import IMAGE
+from fastdet.backends.cpu import program as cpu
+from fastdet.graph.program import IMAGE
 from fastdet.threads import lanes, openmp
 from fastdet_kernels.cpu import threads
-from tests.models.test_graph import conv, graph_of, noise
+from tests.graph.builders import conv, graph_of, noise
 
-GRAPH = graph_of(16, (conv(16, 96, size=3), (IMAGE,)), (conv(96, 160, "mish", 3), (0,)))
+GRAPH = graph_of(16, (conv(16, 96, size=3), (IMAGE,)), (conv(96, 160, 3, activation="mish"), (0,)))
 
 
 @pytest.fixture
@@ -85,7 +85,7 @@ def test_a_lack_of_memory_is_one_that_the_engine_knows(monkeypatch):
     def no_memory(*_):
         raise MemoryError
 
-    monkeypatch.setattr(cpu, "aligned_floats", no_memory)
+    monkeypatch.setattr(cpu, "aligned_bytes", no_memory)
     with pytest.raises(torch.OutOfMemoryError):
         cpu.CpuProgram(GRAPH)(noise(1, 16, 8, 8))
 

@@ -13,6 +13,7 @@ from fastdet_kernels import gpu
 from fastdet_kernels.box_coding import BoxCoding
 from fastdet_kernels.gpu.epilogue import (
     ACTIVATIONS,
+    Targets,
     epilogue,
     normalising_epilogue,
     pooled_epilogue,
@@ -168,12 +169,14 @@ def fixed_shape_calls(device):
                 (values, empty(channels, dtype=dtype), activation),
                 [None, values][in_place],
             )
-            yield epilogue, (*start, residual, out, slot)
+            yield epilogue, (*start, residual, Targets(out, slot))
             if channels == 64:
-                window = [(2, (2, 2), 0), (3, (1, 1), 1), (13, (1, 1), 6)][number // 2]
-                yield pooled_epilogue, (*start, *window, out, slot)
+                window = [(2, (2, 2), (0, 0)), (3, (1, 1), (1, 1)), (13, (1, 1), (6, 6))][
+                    number // 2
+                ]
+                yield pooled_epilogue, (*start, *window, Targets(out, slot))
     features = empty(2, 38, 38, 512, dtype=half).permute(0, 3, 1, 2)
-    yield pooled_epilogue, (features, None, "linear", 2, (2, 2), 0, features, None)
+    yield pooled_epilogue, (features, None, "linear", 2, (2, 2), (0, 0), Targets(features))
     yield (
         normalising_epilogue,
         (features, empty(512, dtype=half), "relu", empty(512), 1e-9, features),

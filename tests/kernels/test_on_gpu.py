@@ -7,7 +7,7 @@ import torch
 
 import fastdet
 from fastdet import ops
-from fastdet.models.graph.units import convolve
+from fastdet.graph.convolving import convolve
 from tests.models.builders import squares, write_square_finder
 from tests.ops.inputs import yolo_model
 
@@ -58,7 +58,7 @@ def test_a_device_that_is_not_the_current_one():
 def test_fp32_convolutions_are_not_rounded_to_tf32():
     x = torch.full((4, 256, 32, 32), 1 + 2**-14, device="cuda")
     kernel, bias = torch.ones(256, 256, 1, 1, device="cuda"), torch.zeros(256, device="cuda")
-    assert (convolve(x, kernel, bias, (1, 1), 0, 1, 1) > 256.01).all()
+    assert (convolve(x, kernel, bias, (1, 1), (0, 0), 1, 1) > 256.01).all()
 
 
 def test_preprocessing_host_images_makes_no_wait():

@@ -21,7 +21,7 @@ def read(tmp_path):
 
 
 def meaning(architecture):
-    layers = [(node.layer, node.sources) for node in architecture.nodes]
+    layers = [(x.operation, x.sources) for x in architecture.layers]
     return architecture.input, layers, architecture.spec, architecture.diou_exponent
 
 

@@ -7,10 +7,10 @@ import pytest
 import torch
 from torch import nn
 
-from fastdet.models.graph.cpu import CpuProgram
+from fastdet.backends.cpu.program import CpuProgram
 from fastdet.models.graph.fast_modules import with_fast_convolutions
 from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
-from tests.models.test_graph import noise
+from tests.graph.builders import noise
 
 pytestmark = pytest.mark.skipif(not INSTRUCTION_SET, reason="needs AVX2, AVX-512 or NEON")
 CLOSE = {"rtol": 0, "atol": 2e-5}

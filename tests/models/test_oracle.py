@@ -10,7 +10,7 @@ import torch
 
 import fastdet
 from fastdet import FastdetError, catalogue
-from fastdet.models.darknet import Darknet, read_architecture
+from fastdet.models.darknet import darknet_graph, read_architecture
 from fastdet.models.darknet.weights import stored_convolutions
 from tests.paths import SHARED
 
@@ -90,7 +90,7 @@ def test_every_stock_detector_runs(shared, name):
             index: (torch.empty(layer.kernel_shape), torch.empty(layer.kernel_shape[0]))
             for index, layer in stored_convolutions(architecture).items()
         }
-        heads = Darknet(architecture, weights)(torch.empty(1, 3, *architecture.input.size))
+        heads = darknet_graph(architecture, weights)(torch.empty(1, 3, *architecture.input.size))
     spec = architecture.spec
     assert [head.shape[1] for head in heads] == [len(h.anchors) * spec.fields for h in spec.heads]
 
@@ -109,4 +109,6 @@ def test_built_in_networks_equal_the_stock_ones(shared, tmp_path, name):
     (tmp_path / f"{name}.cfg").write_text(text)
     ours, stock = (read_architecture(x / f"{name}.cfg") for x in (catalogue.FOLDER, tmp_path))
     assert (ours.input, ours.spec) == (stock.input, stock.spec)
-    assert [(x.layer, x.sources) for x in ours.nodes] == [(x.layer, x.sources) for x in stock.nodes]
+    assert [(x.operation, x.sources) for x in ours.layers] == [
+        (x.operation, x.sources) for x in stock.layers
+    ]

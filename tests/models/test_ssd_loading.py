@@ -8,7 +8,7 @@ import torch
 
 import fastdet
 from fastdet import FastdetError, catalogue
-from fastdet.models.graph.units import L2Norm
+from fastdet.graph.nodes import Normalise
 from fastdet.models.ssd.checkpoint import read_checkpoint
 from fastdet.models.ssd.config import read_config, read_overrides
 from tests.models.builders import squares
@@ -23,7 +23,8 @@ def path(tmp_path):
 
 
 def weights_of(detector):
-    return {name: x.cpu() for name, x in detector.model.network.state_dict().items()}
+    fields = (x for node, _ in detector.model.network.steps.values() for x in vars(node).values())
+    return [x for x in fields if isinstance(x, torch.Tensor)]
 
 
 def first_prior(detector):
@@ -110,9 +111,8 @@ def test_channel_order_and_means(path, monkeypatch, layout, name, bgr, reversed_
     def stop_after_one(x, kernel, bias, *_):
         raise InterruptedError(torch.conv2d(x, kernel, bias)[0, :3, 0, 0].round().tolist())
 
-    monkeypatch.setattr("fastdet.models.graph.units.convolve", stop_after_one)
-    monkeypatch.setattr("fastdet.models.graph.cpu.suits", lambda _: False)
-    monkeypatch.setattr("fastdet.models.graph.onednn.onednn_works", lambda _: False)
+    monkeypatch.setattr("fastdet.graph.nodes.convolve", stop_after_one)
+    monkeypatch.setattr("fastdet.backends.runner_for", lambda *_: "PyTorch")
     with pytest.raises(InterruptedError) as seen:
         fastdet.load(path, bgr=bgr, device="cpu")(squares(red=[(0, 0)]))
     assert seen.value.args[0] == [255 - 123, -117, -104][:: -1 if reversed_ else 1]
@@ -151,11 +151,11 @@ def test_pruned_filters_at_the_end_of_a_file_load(path):
 
 
 def test_l2_norm_does_not_overflow_in_fp16(path):
-    network = fastdet.load(save(ssd_state(), path), device="cpu").model.network.half()
+    network = fastdet.load(save(ssd_state(), path), device="cpu").model.network
     x = torch.zeros(1, 512, 1, 2, dtype=torch.float16)
     x[0, :4, 0, 0] = 50_000
-    [norm] = (unit for unit in network.units.values() if isinstance(unit, L2Norm))
-    assert norm(x)[0, 0, 0].tolist() == [10, 0]
+    [norm] = (node for node, _ in network.steps.values() if isinstance(node, Normalise))
+    assert norm.run(x)[0, 0, 0].tolist() == [10, 0]
 
 
 class Payload:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fastdet import FastdetError
-from fastdet.models.darknet import Darknet, read_architecture, read_weights
+from fastdet.models.darknet import darknet_graph, read_architecture, read_weights
 from tests.models.builders import HEADER, SMALL, write_model
 
 
@@ -32,7 +32,7 @@ def test_folded_batch_norm_equals_the_separate_steps(tmp_path, payload, read):
     x = functional.conv2d(batch, kernel.view(8, 3, 3, 3), stride=2, padding=1)
     x = functional.leaky_relu(functional.batch_norm(x, mean, variance, scale, beta, eps=1e-5), 0.1)
     x = functional.max_pool2d(functional.pad(x, (3, 4, 3, 4), value=-torch.inf), 8)
-    network = Darknet(read_architecture(tmp_path / "model.cfg"), read(HEADER + payload))
+    network = darknet_graph(read_architecture(tmp_path / "model.cfg"), read(HEADER + payload))
     torch.testing.assert_close(network(batch), [functional.conv2d(x, last.view(14, 8, 1, 1), bias)])
 
 

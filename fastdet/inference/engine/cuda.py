@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from fastdet.models.graph.units import AUTOTUNING
+from fastdet.graph.convolving import AUTOTUNING
 from fastdet_kernels.errors import FastdetError
 
 _ONE_AT_A_TIME = threading.Lock()

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from fastdet.backends import prepare
 from fastdet.inference.engine.cuda import Recorder
 from fastdet.inference.engine.devices import DTYPES, one_line
 from fastdet.inference.engine.graphs import Graphs, When, Work
@@ -99,7 +100,9 @@ class Engine:
     def forward(self, dtype: torch.dtype) -> Forward:
         with self._preparing:
             if dtype not in self._forwards:
-                self._forwards[dtype] = self.model.network.prepare(self.device, dtype, self._triton)
+                self._forwards[dtype] = prepare(
+                    self.model.network, self.device, dtype, self._triton
+                )
         return self._forwards[dtype]
 
     def in_safe_precision(self, work: Callable[[Forward, torch.dtype], _Result | None]) -> _Result:

@@ -2,7 +2,7 @@
 
 from fastdet.models.darknet.architecture import Architecture, read_architecture
 from fastdet.models.darknet.loading import load_darknet
-from fastdet.models.darknet.network import Darknet
+from fastdet.models.darknet.network import darknet_graph
 from fastdet.models.darknet.weights import read_weights
 
-__all__ = ["Architecture", "Darknet", "load_darknet", "read_architecture", "read_weights"]
+__all__ = ["Architecture", "darknet_graph", "load_darknet", "read_architecture", "read_weights"]

@@ -1,4 +1,4 @@
-"""A whole cfg as a checked graph of typed layers."""
+"""A whole cfg as layers that are known to fit together."""
 
 import math
 from collections import Counter
@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from itertools import accumulate
 from pathlib import Path
 
+from fastdet.graph.nodes import Shape, ShapeError
+from fastdet.graph.program import IMAGE
 from fastdet.models.darknet.cfg import Section, read_sections
 from fastdet.models.darknet.heads import HEAD_SECTIONS, Head, read_head
-from fastdet.models.darknet.sections import Context, Node, read_node
-from fastdet.models.graph.layers import Convolution, Shape, ShapeError
-from fastdet.models.graph.plan import IMAGE
+from fastdet.models.darknet.sections import Context, Layer, StoredConvolution, read_layer
 from fastdet.models.model import InputFormat
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.yolo_spec import YoloSpec
@@ -27,7 +27,7 @@ _LARGEST_STRIDE = 128
 class Architecture:
     path: Path
     input: InputFormat
-    nodes: tuple[Node, ...]
+    layers: tuple[Layer, ...]
     spec: YoloSpec
     diou_exponent: float | None
 
@@ -55,8 +55,8 @@ class Architecture:
 
     def _output_shapes(self, size: tuple[int, int]) -> dict[int, Shape]:
         shapes = {IMAGE: Shape(self.input.channels, *size)}
-        for index, node in enumerate(self.nodes):
-            shapes[index] = _output_shape(node, shapes)
+        for index, layer in enumerate(self.layers):
+            shapes[index] = _output_shape(layer, shapes)
         return shapes
 
     def _fits(self, size: tuple[int, int]) -> bool:
@@ -75,15 +75,19 @@ class Architecture:
         sizes = ((nearest(size[0], step), nearest(size[1], step)) for step in (-1, 1))
         return [x for x in sizes if min(x) and self._fits(x)]
 
-    def _convolutions(self) -> list[Convolution]:
-        return [node.layer for node in self.nodes if isinstance(node.layer, Convolution)]
+    def _convolutions(self) -> list[StoredConvolution]:
+        return [
+            layer.operation
+            for layer in self.layers
+            if isinstance(layer.operation, StoredConvolution)
+        ]
 
     def _peak_values(self, shapes: dict[int, Shape]) -> int:
         """The most values that are alive at once, if each output is freed after its last reader."""
-        last_reader = {x: i for i, node in enumerate(self.nodes) for x in (*node.sources, i)}
+        last_reader = {x: i for i, layer in enumerate(self.layers) for x in (*layer.sources, i)}
         changes: Counter[int] = Counter()
         for output, reader in last_reader.items():
-            kept = output != IMAGE and isinstance(self.nodes[output].layer, Head)
+            kept = output != IMAGE and isinstance(self.layers[output].operation, Head)
             changes[output] += math.prod(shapes[output])
             changes[reader + 1] -= 0 if kept else math.prod(shapes[output])
         return max(accumulate(changes[index] for index in sorted(changes)))
@@ -102,17 +106,21 @@ def build_architecture(path: Path, sections: list[Section]) -> Architecture:
         )
     input_format = _read_input(sections[0])
     shapes = {IMAGE: Shape(input_format.channels, *input_format.size)}
-    nodes: list[Node] = []
+    layers: list[Layer] = []
     for index, section in enumerate(sections[1:]):
         if section.name in HEAD_SECTIONS:
-            node = Node(section, read_head(section), (index - 1,))
+            layer = Layer(section, read_head(section), (index - 1,))
         else:
-            node = read_node(section, Context(nodes, shapes[index - 1].channels))
-        if any(isinstance(nodes[source].layer, Head) for source in node.sources if source != IMAGE):
+            layer = read_layer(section, Context(layers, shapes[index - 1].channels))
+        if any(
+            isinstance(layers[source].operation, Head)
+            for source in layer.sources
+            if source != IMAGE
+        ):
             raise section.error("reading a head's output is not supported")
-        shapes[index] = _output_shape(node, shapes)
-        nodes.append(node)
-    return Architecture(path, input_format, tuple(nodes), *_join_heads(path, nodes))
+        shapes[index] = _output_shape(layer, shapes)
+        layers.append(layer)
+    return Architecture(path, input_format, tuple(layers), *_join_heads(path, layers))
 
 
 def _read_input(net: Section) -> InputFormat:
@@ -122,10 +130,10 @@ def _read_input(net: Section) -> InputFormat:
     return InputFormat(size, net.integer("channels", None), net.flag("letter_box"))
 
 
-def _output_shape(node: Node, shapes: dict[int, Shape]) -> Shape:
-    inputs = [shapes[source] for source in node.sources]
+def _output_shape(layer: Layer, shapes: dict[int, Shape]) -> Shape:
+    inputs = [shapes[source] for source in layer.sources]
     try:
-        shape = node.layer.shape(inputs)
+        shape = layer.operation.shape(*inputs)
         if min(shape) < 1:
             raise ShapeError("the input is too small for this layer")
         if max(map(math.prod, (shape, *inputs))) > MAX_LAYER_VALUES:
@@ -135,13 +143,15 @@ def _output_shape(node: Node, shapes: dict[int, Shape]) -> Shape:
         found = f"It gets {' and '.join(map(str, inputs))} (CxHxW) from a {height}x{width} image"
         odd = len(inputs) > 1 and (height % 32 or width % 32)
         hint = ". Most networks need a height and width that are multiples of 32" if odd else ""
-        raise node.section.error(f"{problem}. {found}{hint}") from None
+        raise layer.section.error(f"{problem}. {found}{hint}") from None
     return shape
 
 
-def _join_heads(path: Path, nodes: list[Node]) -> tuple[YoloSpec, float | None]:
+def _join_heads(path: Path, layers: list[Layer]) -> tuple[YoloSpec, float | None]:
     """One spec for all of the heads, and the exponent of their DIoU NMS, if they use it."""
-    heads = [(node.section, node.layer) for node in nodes if isinstance(node.layer, Head)]
+    heads = [
+        (layer.section, layer.operation) for layer in layers if isinstance(layer.operation, Head)
+    ]
     if not heads:
         raise FastdetError(f"{path}: expected a [yolo], [region] or [Gaussian_yolo] head, got none")
     first = heads[0][1].spec

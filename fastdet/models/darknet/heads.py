@@ -1,10 +1,9 @@
 """From the [yolo], [region] and [Gaussian_yolo] sections to what the decode kernels need."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
+from fastdet.graph.nodes import Shape, ShapeError
 from fastdet.models.darknet.cfg import Section
-from fastdet.models.graph.layers import Identity, Shape, ShapeError
 from fastdet_kernels.yolo_spec import YoloHead, YoloKind, YoloSpec
 
 HEAD_SECTIONS = ("yolo", "region", "gaussian_yolo")
@@ -24,7 +23,7 @@ _TRAINING_AND_TRACKING_KEYS = frozenset(
 
 
 @dataclass(frozen=True)
-class Head(Identity):
+class Head:
     """A layer that marks its input as an output of the network. The kernels do the decoding."""
 
     spec: YoloSpec
@@ -32,7 +31,7 @@ class Head(Identity):
     diou_exponent: float | None
     """The exponent of the distance in DIoU NMS, or None for plain IoU."""
 
-    def shape(self, inputs: Sequence[Shape]) -> Shape:
+    def shape(self, *inputs: Shape) -> Shape:
         anchors, fields = len(self.spec.heads[0].anchors), self.spec.fields
         if inputs[0].channels != anchors * fields:
             raise ShapeError(

@@ -1,6 +1,5 @@
 """Finding a Darknet model's files and putting them together."""
 
-import math
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +10,7 @@ from fastdet import catalogue
 from fastdet.files import StrPath, beside
 from fastdet.models.darknet.architecture import Architecture, read_architecture
 from fastdet.models.darknet.decoder import DarknetDecoder
-from fastdet.models.darknet.network import Darknet
+from fastdet.models.darknet.network import darknet_graph
 from fastdet.models.darknet.weights import read_weights
 from fastdet.models.model import EvaluationSettings, Model
 from fastdet.models.names import Names, class_names
@@ -42,13 +41,15 @@ def load_darknet(
 def darknet_model(
     architecture: Architecture, weights: Mapping[int, tuple[Tensor, Tensor]], names: Names = None
 ) -> Model:
+    graph = darknet_graph(architecture, weights)
     return Model(
-        network=Darknet(architecture, weights),
+        network=graph,
         input=architecture.input,
         decoder=DarknetDecoder(architecture.spec, {"diou_exponent": architecture.diou_exponent}),
         names=class_names(names, architecture.spec.num_classes, architecture.path),
         evaluation=EvaluationSettings(conf=0.005),
-        largest_layer=max(map(math.prod, architecture.shapes(architecture.input.size).values())),
+        largest_layer=graph.largest_output,
+        check_size=architecture.shapes,
         files=(architecture.path,),
     )
 

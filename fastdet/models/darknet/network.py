@@ -1,37 +1,35 @@
-"""Lowering a Darknet architecture to the shared graph."""
+"""From a Darknet architecture and its weights to a graph."""
 
 from collections.abc import Mapping
 
 from torch import Tensor
 
+from fastdet.graph.fusing import fused
+from fastdet.graph.graph import Graph, GraphBuilder
+from fastdet.graph.nodes import Convolution, Join, Shape
+from fastdet.graph.program import IMAGE
 from fastdet.models.darknet.architecture import Architecture
 from fastdet.models.darknet.heads import Head
-from fastdet.models.graph.layers import Convolution
-from fastdet.models.graph.network import Graph
-from fastdet.models.graph.plan import Step, make_plan
-from fastdet.models.graph.units import Conv
+from fastdet.models.darknet.sections import Route, StoredConvolution
 
 
-class Darknet(Graph):
-    """Takes any size that the layers fit. `weights` are each convolution's kernel and bias."""
-
-    def __init__(
-        self, architecture: Architecture, weights: Mapping[int, tuple[Tensor, Tensor]]
-    ) -> None:
-        steps = [Step(index, x.layer, x.sources) for index, x in enumerate(architecture.nodes)]
-        heads = [step.index for step in steps if isinstance(step.layer, Head)]
-        shapes = architecture.shapes(architecture.input.size)
-        super().__init__(
-            make_plan(steps, heads, {index: shape.channels for index, shape in shapes.items()}),
-            {
-                x.index: Conv(*weights[x.layer.owner], x.layer.geometry, x.layer.activation)
-                for x in steps
-                if isinstance(x.layer, Convolution)
-            },
-        )
-        self.architecture, self._checked_size = architecture, architecture.input.size
-
-    def check_size(self, size: tuple[int, int]) -> None:
-        if size != self._checked_size:
-            self.architecture.shapes(size)
-            self._checked_size = size
+def darknet_graph(
+    architecture: Architecture, weights: Mapping[int, tuple[Tensor, Tensor]]
+) -> Graph:
+    """`weights` are the kernel and bias of each stored convolution, by the number of its layer."""
+    builder = GraphBuilder(Shape(architecture.input.channels, *architecture.input.size))
+    step_of, heads = {IMAGE: IMAGE}, []
+    for index, layer in enumerate(architecture.layers):
+        sources = [step_of[x] for x in layer.sources]
+        match layer.operation:
+            case StoredConvolution(_, window, groups, activation, owner=owner):
+                conv = Convolution(*weights[owner], window, groups, activation)
+                step_of[index] = builder.add(conv, *sources)
+            case Route() as route:
+                slices = [builder.add(route.slice_of(builder.shapes[x]), x) for x in sources]
+                step_of[index] = builder.add(Join(), *slices)
+            case Head():
+                heads += sources
+            case node:
+                step_of[index] = builder.add(node, *sources)  # type: ignore[arg-type]
+    return fused(builder.graph(heads))

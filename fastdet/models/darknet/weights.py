@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fastdet.files import check_not_stand_in, naming
 from fastdet.models.darknet.architecture import Architecture
-from fastdet.models.graph.layers import Convolution
+from fastdet.models.darknet.sections import StoredConvolution
 from fastdet.models.zero_tails import UNFINISHED, stops_short
 from fastdet_kernels.errors import FastdetError
 
@@ -19,12 +19,12 @@ _OLD_HEADER_BYTES, _HEADER_BYTES = 16, 20
 _BATCH_NORM_EPSILON = 1e-5
 
 
-def stored_convolutions(architecture: Architecture) -> dict[int, Convolution]:
+def stored_convolutions(architecture: Architecture) -> dict[int, StoredConvolution]:
     """The layers that have a block in the file, by their number, in file order."""
     return {
-        index: node.layer
-        for index, node in enumerate(architecture.nodes)
-        if isinstance(node.layer, Convolution) and node.layer.owner == index
+        index: layer.operation
+        for index, layer in enumerate(architecture.layers)
+        if isinstance(layer.operation, StoredConvolution) and layer.operation.owner == index
     }
 
 
@@ -107,7 +107,7 @@ def _header_size(path: Path, version: bytes, architecture: Architecture) -> int:
 
 
 def _describe(architecture: Architecture, index: int) -> str:
-    return f"layer {index} (line {architecture.nodes[index].section.line} of the cfg)"
+    return f"layer {index} (line {architecture.layers[index].section.line} of the cfg)"
 
 
 def fold(block: StoredBlock) -> tuple[Tensor, Tensor]:

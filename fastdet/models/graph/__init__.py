@@ -1,1 +1,1 @@
-"""The graph of typed layers that Darknet and SSD both lower to, and how each device runs it."""
+"""A module's own convolutions, each as a graph of one node."""

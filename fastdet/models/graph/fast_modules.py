@@ -1,18 +1,16 @@
 """The 3x3 convolutions of any PyTorch module, on the CPU's Winograd kernels."""
 
 import copy
-import math
 import threading
 
 import torch
 from torch import Tensor, nn
 
-from fastdet.models.graph.cpu import CpuProgram
-from fastdet.models.graph.cpu_weights import best_method
-from fastdet.models.graph.layers import Convolution, Shape, Window
-from fastdet.models.graph.network import Graph
-from fastdet.models.graph.plan import IMAGE, Step, make_plan
-from fastdet.models.graph.units import Conv
+from fastdet.backends.cpu.program import CpuProgram
+from fastdet.backends.cpu.weights import best_method
+from fastdet.graph.graph import GraphBuilder
+from fastdet.graph.nodes import Convolution, Shape, Window
+from fastdet.graph.program import IMAGE
 from fastdet.threads import openmp
 from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
 from fastdet_kernels.cpu.network.winograd import SCHEMES
@@ -38,10 +36,10 @@ def speed_up_convolutions(module: nn.Module) -> nn.Module:
 
 def _is_suitable(conv: nn.Conv2d) -> bool:
     form = conv.kernel_size, conv.dilation, conv.groups, conv.padding_mode
-    pads_evenly = isinstance(conv.padding, tuple) and conv.padding[0] == conv.padding[1]
+    pads_by_numbers = isinstance(conv.padding, tuple)
     keeps_weights = isinstance(conv.weight, nn.Parameter)  # Some hooks make new ones for each call.
     is_wide = conv.in_channels >= _FEWEST_CHANNELS * max(conv.stride)
-    return form == ((3, 3), (1, 1), 1, "zeros") and pads_evenly and keeps_weights and is_wide
+    return form == ((3, 3), (1, 1), 1, "zeros") and pads_by_numbers and keeps_weights and is_wide
 
 
 class _Kernel:
@@ -57,18 +55,17 @@ class _Kernel:
     def __reduce__(self) -> tuple[type, tuple[()]]:
         return _Kernel, ()
 
-    def program(self, conv: nn.Conv2d, layer: Convolution) -> CpuProgram:
+    def program(self, conv: nn.Conv2d, window: Window, source: Shape) -> CpuProgram:
         """The weights are packed again if they have changed."""
         tensors = [x for x in (conv.weight, conv.bias) if x is not None]
-        state = layer, [(x.data_ptr(), x.is_inference() or x._version) for x in tensors]
+        state = window, [(x.data_ptr(), x.is_inference() or x._version) for x in tensors]
         with self._making:
             if self._last is None or self._last[0] != state:
                 self._held = [x.detach() for x in tensors]  # So that no other gets their address.
                 weight, bias, *_ = *self._held, conv.weight.new_zeros(conv.out_channels)
-                unit = Conv(weight, bias, layer.geometry, layer.activation)
-                channels = {IMAGE: conv.in_channels, 0: conv.out_channels}
-                graph = Graph(make_plan([Step(0, layer, (IMAGE,))], [0], channels), {0: unit})
-                self._last = state, CpuProgram(graph)
+                builder = GraphBuilder(source)
+                head = builder.add(Convolution(weight, bias, window), IMAGE)
+                self._last = state, CpuProgram(builder.graph([head]))
             return self._last[1]
 
 
@@ -78,12 +75,12 @@ class _FastConv2d(nn.Conv2d):
     _kernel: _Kernel
 
     def forward(self, input: Tensor) -> Tensor:
-        window = Window(3, (self.stride[0], self.stride[1]), 2 * int(self.padding[0]))
-        layer = Convolution((self.out_channels, self.in_channels, 3, 3), window, 1, 1, "linear")
-        if not (self._is_plain_inference(input) and _is_faster(layer, Shape(*input.shape[1:]))):
+        above, beside = map(int, self.padding)
+        window = Window(3, (self.stride[0], self.stride[1]), (above, beside, above, beside))
+        if not (self._is_plain_inference(input) and _is_faster(self.weight, window, input)):
             return super().forward(input)
         with openmp.sharing_threads():
-            program = self._kernel.program(self, layer)
+            program = self._kernel.program(self, window, Shape(*input.shape[1:]))
             [output] = program(input.contiguous(memory_format=torch.channels_last))
         # As in PyTorch. The module's own code may rely on it, in a `view`.
         is_planar = input.stride(1) != 1 and self.weight.stride(1) != 1
@@ -101,7 +98,7 @@ class _FastConv2d(nn.Conv2d):
         return x.is_cpu and x.ndim == 4 and in_fp32 and not is_special
 
 
-def _is_faster(layer: Convolution, source: Shape) -> bool:
-    output = layer.shape([source])
-    products = max(output.height, 0) * max(output.width, 0) * math.prod(layer.kernel_shape)
-    return products >= _FEWEST_PRODUCTS and best_method(layer, output).kind in SCHEMES
+def _is_faster(kernel: Tensor, window: Window, x: Tensor) -> bool:
+    output = Shape(len(kernel), *window.slide(*x.shape[2:]))
+    products = max(output.height, 0) * max(output.width, 0) * kernel.numel()
+    return products >= _FEWEST_PRODUCTS and best_method(x.shape[1], window, output).kind in SCHEMES

@@ -2,6 +2,5 @@
 
 from fastdet.models.ssd.config import Overrides
 from fastdet.models.ssd.loading import is_ssd, load_ssd
-from fastdet.models.ssd.network import VggSsd
 
-__all__ = ["Overrides", "VggSsd", "is_ssd", "load_ssd"]
+__all__ = ["Overrides", "is_ssd", "load_ssd"]

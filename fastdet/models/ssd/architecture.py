@@ -21,11 +21,11 @@ class Pool(NamedTuple):
     ceil_mode: bool = False
 
 
-Stage = tuple[ConvShape | Pool, ...]
-"""The layers up to the next level, whose heads read the stage's output."""
+Level = tuple[ConvShape | Pool, ...]
+"""The layers from one level's features to the next level's."""
 
 
-def _vgg_block(first: int, inputs: int, filters: int, count: int) -> Stage:
+def _vgg_block(first: int, inputs: int, filters: int, count: int) -> Level:
     return tuple(
         ConvShape(f"vgg_{first + 2 * i}", filters if i else inputs, filters) for i in range(count)
     )
@@ -56,20 +56,20 @@ class Architecture:
     num_scores: int
     """The number of classes, counting the background."""
 
-    def stages(self) -> list[Stage]:
-        stages, inputs = [_TO_CONV4_3, _TO_CONV7], 1024
+    def levels(self) -> list[Level]:
+        levels, inputs = [_TO_CONV4_3, _TO_CONV7], 1024
         for pair, geometry in enumerate(_EXTRAS[len(self.priors_per_cell)]):
             middle = 128 if pair else 256
             squeeze = ConvShape(f"extras_{2 * pair}", inputs, middle, size=1, padding=0)
-            stages.append(
+            levels.append(
                 (squeeze, ConvShape(f"extras_{2 * pair + 1}", middle, 2 * middle, *geometry))
             )
             inputs = 2 * middle
-        return stages
+        return levels
 
     def heads(self) -> list[tuple[ConvShape, ConvShape]]:
         """Each level's convolutions for locations and for logits."""
-        widths = [conv.filters for *_, conv in self.stages() if isinstance(conv, ConvShape)]
+        widths = [conv.filters for *_, conv in self.levels() if isinstance(conv, ConvShape)]
         return [
             (
                 ConvShape(f"boxes_{i}", width, 4 * n),
@@ -81,7 +81,7 @@ class Architecture:
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """The shape of each tensor of the weights, by its name."""
         shapes: dict[str, tuple[int, ...]] = {"l2_norm_weight": (512,)}
-        for layers in (*self.stages(), *self.heads()):
+        for layers in (*self.levels(), *self.heads()):
             for conv in (layer for layer in layers if isinstance(layer, ConvShape)):
                 shapes[f"{conv.name}_weight"] = conv.filters, conv.inputs, conv.size, conv.size
                 shapes[f"{conv.name}_bias"] = (conv.filters,)
@@ -90,8 +90,8 @@ class Architecture:
     def feature_maps(self, side: int) -> tuple[int, ...]:
         """Each level's width in cells, for an input that is `side` pixels wide."""
         sides = []
-        for stage in self.stages():
-            for layer in stage:
+        for level in self.levels():
+            for layer in level:
                 if isinstance(layer, ConvShape):
                     spare = -layer.dilation * (layer.size - 1) - 1
                 else:

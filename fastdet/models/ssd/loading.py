@@ -1,5 +1,6 @@
 """Finding an SSD model's files, checking that they agree, and putting them together."""
 
+from functools import partial
 from pathlib import Path
 
 from fastdet import catalogue
@@ -10,7 +11,7 @@ from fastdet.models.ssd.architecture import Architecture
 from fastdet.models.ssd.checkpoint import Checkpoint, read_checkpoint
 from fastdet.models.ssd.config import Config, Overrides, default_config, read_config, read_overrides
 from fastdet.models.ssd.decoder import SsdDecoder
-from fastdet.models.ssd.network import VggSsd
+from fastdet.models.ssd.network import check_side, ssd_graph
 from fastdet.models.ssd.origins import CONVENTIONS, implied_config
 from fastdet.models.ssd.priors import make_priors
 from fastdet_kernels.errors import FastdetError
@@ -73,7 +74,7 @@ def ssd_model(
         conventions.max_exponent,
     )
     return Model(
-        network=VggSsd(
+        network=ssd_graph(
             checkpoint.architecture, checkpoint.weights, side, config["INPUT.PIXEL_MEAN"]
         ),
         input=InputFormat((side, side), 3, letterbox=False, float_resize=conventions.float_resize),
@@ -82,6 +83,7 @@ def ssd_model(
         evaluation=evaluation_settings(config),
         largest_layer=64 * side * side,
         files=files,
+        check_size=partial(check_side, side),
         device=config["MODEL.DEVICE"],
         batch_size=config["TEST.BATCH_SIZE"],
         reading={"bgr": checkpoint.was_bgr},

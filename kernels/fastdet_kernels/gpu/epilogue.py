@@ -1,11 +1,11 @@
-"""All that follows a convolution, in one pass: bias, activation, shortcut, pool, norm and route.
+"""All that follows a convolution, in one pass: bias, activation, shortcut, pool, norm and join.
 
 PyTorch reads and writes the activations once for each of those, and its pooling also writes int64
 indices. Here a program reads a block of the channels-last values once, and writes the result in
-place, into a route's buffer, or both.
+place, into a join's buffer, or both.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import triton
@@ -17,8 +17,19 @@ from fastdet_kernels.gpu.launch import ceil_div, dispatch, launch_options, on_de
 ACTIVATIONS = ("linear", "leaky", "relu", "logistic", "swish", "mish")
 LARGEST_WINDOW = 13
 _VECTORS = tl.constexpr(256)  # One for each thread, so that neighbours read neighbours.
-_LENGTHS = ["count", "channels", "slot_step"]
+_LENGTHS = ["count", "channels", "slot_step", "out_first", "out_step"]
 _LINEAR, _LEAKY, _RELU, _LOGISTIC, _SWISH, _MISH = map(tl.constexpr, range(len(ACTIVATIONS)))
+
+
+class Targets(NamedTuple):
+    """Where a pass writes. Both are channels last, and at least one is given."""
+
+    out: Tensor | None
+    """Dense. With a slot, it may hold only some of the channels."""
+    slot: Tensor | None = None
+    """A slice of a join's channels."""
+    out_first: int = 0
+    """The first channel that `out` holds."""
 
 
 @triton.jit
@@ -69,14 +80,20 @@ def _store(
     live: tl.tensor,
     channels: tl.tensor,
     slot_step: tl.tensor,
+    out_first: tl.tensor,
+    out_step: tl.tensor,
 ) -> None:
     VECTOR: tl.constexpr = x.shape[1]
     lane = tl.arange(0, VECTOR)[None, :]
-    if out_ptr is not None:
+    if slot_ptr is None:
         tl.store(out_ptr + vector.to(tl.int64) * VECTOR + lane, x, mask=live)
-    if slot_ptr is not None:
-        place = (vector // channels).to(tl.int64) * slot_step + vector % channels
-        tl.store(slot_ptr + place * VECTOR + lane, x, mask=live)
+    else:
+        cell, channel = (vector // channels).to(tl.int64), vector % channels
+        tl.store(slot_ptr + (cell * slot_step + channel) * VECTOR + lane, x, mask=live)
+        if out_ptr is not None:
+            own = channel - out_first
+            held = live & (own >= 0) & (own < out_step)
+            tl.store(out_ptr + (cell * out_step + own) * VECTOR + lane, x, mask=held)
 
 
 @triton.jit(do_not_specialize=_LENGTHS)
@@ -88,6 +105,8 @@ def _epilogue_kernel(
     count: tl.tensor,
     channels: tl.tensor,
     slot_step: tl.tensor,
+    out_first: tl.tensor,
+    out_step: tl.tensor,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     residual_ptr: tl.tensor,
@@ -99,7 +118,7 @@ def _epilogue_kernel(
     x = _finish(raw.to(tl.float32) * scale, bias, ACTIVATION)
     if residual_ptr is not None:
         x += tl.load(residual_ptr + offset, mask=live, other=0.0).to(tl.float32)
-    _store(out_ptr, slot_ptr, x, vector, live, channels, slot_step)
+    _store(out_ptr, slot_ptr, x, vector, live, channels, slot_step, out_first, out_step)
 
 
 @triton.jit(do_not_specialize=[*_LENGTHS, "height", "width", "out_height", "out_width"])
@@ -111,6 +130,8 @@ def _pool_kernel(
     count: tl.tensor,
     channels: tl.tensor,
     slot_step: tl.tensor,
+    out_first: tl.tensor,
+    out_step: tl.tensor,
     ACTIVATION: tl.constexpr,
     VECTOR: tl.constexpr,
     height: tl.tensor,
@@ -118,16 +139,16 @@ def _pool_kernel(
     out_height: tl.tensor,
     out_width: tl.tensor,
     stride: tl.tuple,
-    before: tl.tensor,
+    before: tl.tuple,
     SIZE: tl.constexpr,
 ) -> None:
     vector, live, lane, bias = _own_vectors(bias_ptr, count, channels, VECTOR)
     cell, channel = vector // channels, vector % channels
     image, top = (
         cell // out_width // out_height,
-        cell // out_width % out_height * stride[0] - before,
+        cell // out_width % out_height * stride[0] - before[0],
     )
-    left = cell % out_width * stride[1] - before
+    left = cell % out_width * stride[1] - before[1]
     best = tl.full((_VECTORS, VECTOR), float("-inf"), tl.float32)
     for down in range(SIZE):
         y = top + down
@@ -139,7 +160,7 @@ def _pool_kernel(
             value = _finish(tl.load(values_ptr + offset, mask=inside, other=0.0), bias, ACTIVATION)
             # The second test keeps a NaN.
             best = tl.where(inside & ((value > best) | (value != value)), value, best)
-    _store(out_ptr, slot_ptr, best, vector, live, channels, slot_step)
+    _store(out_ptr, slot_ptr, best, vector, live, channels, slot_step, out_first, out_step)
 
 
 @triton.jit(do_not_specialize=["cells"])
@@ -168,24 +189,30 @@ def _normalise_kernel(
     tl.store(out_ptr + offset, x * (1.0 / (length + epsilon)) * scale, mask=live)
 
 
+def _whole(targets: Targets) -> Tensor:
+    """The target that has all of the channels."""
+    return next(x for x in (targets.slot, targets.out) if x is not None)
+
+
 def _launch(
     kernel: Any,
     values: Tensor,
     bias: Tensor | None,
     activation: str,
-    targets: tuple[Tensor | None, Tensor | None],
+    targets: Targets,
     *more: Any,
 ) -> None:
-    out, slot = targets
+    out, slot, out_first = targets
     channels, slot_step = values.shape[1], 0 if slot is None else slot.stride(3)
-    vector = 8 if channels % 8 == 0 and slot_step % 8 == 0 else 1
-    count = next(x for x in targets if x is not None).numel() // vector
+    lengths = channels, slot_step, out_first, 0 if out is None else out.shape[1]
+    vector = 1 if any(x % 8 for x in lengths) else 8
+    count = _whole(targets).numel() // vector
     if count > 2**31 - _VECTORS.value:
         raise torch.OutOfMemoryError("too many activations for one launch")
     with on_device(values.device):
         dispatch(
             kernel, (ceil_div(count, _VECTORS.value),),
-            values, bias, out, slot, count, channels // vector, slot_step // vector,
+            values, bias, out, slot, count, *(x // vector for x in lengths),
             ACTIVATIONS.index(activation), vector, *more, **launch_options(),
         )  # fmt: skip
 
@@ -195,15 +222,14 @@ def epilogue(
     bias: Tensor | None,
     activation: str,
     residual: Tensor | None,
-    out: Tensor | None,
-    slot: Tensor | None,
+    targets: Targets,
     scale: float = 1.0,
 ) -> None:
-    """Write activation(values * scale + bias) + residual to `out`, to `slot`, or to both.
+    """Write activation(values * scale + bias) + residual to the targets.
 
-    All are dense and channels last, but `slot` is a slice of channels. `out` may be `values`.
+    `values` and `residual` are dense and channels last. `targets.out` may be `values`.
     """
-    _launch(_epilogue_kernel, values, bias, activation, (out, slot), residual, float(scale))
+    _launch(_epilogue_kernel, values, bias, activation, targets, residual, float(scale))
 
 
 def pooled_epilogue(
@@ -212,13 +238,12 @@ def pooled_epilogue(
     activation: str,
     size: int,
     stride: tuple[int, int],
-    before: int,
-    out: Tensor | None,
-    slot: Tensor | None,
+    before: tuple[int, int],
+    targets: Targets,
 ) -> None:
     """As `epilogue`, but write each window's maximum. The first starts `before` cells outside."""
-    sizes = *values.shape[2:], *next(x for x in (out, slot) if x is not None).shape[2:]
-    _launch(_pool_kernel, values, bias, activation, (out, slot), *sizes, stride, before, size)
+    sizes = *values.shape[2:], *_whole(targets).shape[2:]
+    _launch(_pool_kernel, values, bias, activation, targets, *sizes, stride, before, size)
 
 
 def normalising_epilogue(

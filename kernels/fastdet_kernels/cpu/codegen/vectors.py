@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeAlias
 
 from llvmlite import ir
-from numba.core import codegen, config
+from numba.core import cgutils, codegen, config
 
 from fastdet_kernels.cpu.codegen.tracing import (
     INT32,
@@ -36,7 +36,7 @@ def _instruction_set() -> tuple[str | None, int, int]:
 
 INSTRUCTION_SET, WIDTH, REGISTERS = _instruction_set()
 _FLOAT = ir.FloatType()
-_FLOATS, _BITS = ir.VectorType(_FLOAT, WIDTH), ir.VectorType(INT32, WIDTH)
+_FLOATS, _BYTE = ir.VectorType(_FLOAT, WIDTH), ir.IntType(8)
 
 Number: TypeAlias = "Vector | float"
 
@@ -50,13 +50,13 @@ def _operator(instruction: str) -> Callable[["Vector", Number], "Vector"]:
     def apply(left: "Vector", right: Number) -> "Vector":
         # With this flag, a multiplication and an addition become one instruction.
         operation = getattr(emit(), instruction)
-        return Vector(operation(left.llvm, as_vector(right).llvm, flags=["contract"]))
+        return Vector(operation(*_alike(left, right), flags=["contract"]))
 
     return apply
 
 
 class Vector(Value):
-    """`WIDTH` floats."""
+    """`WIDTH` floats, or several such vectors side by side."""
 
     __add__ = __radd__ = _operator("fadd")
     __mul__ = __rmul__ = _operator("fmul")
@@ -69,8 +69,10 @@ class Vector(Value):
 
     def times_plus(self, factor: Number, addend: "Vector") -> "Vector":
         """One instruction, even where the same product is needed again."""
-        operands = self.llvm, as_vector(factor).llvm, addend.llvm
-        return Vector(call(f"llvm.fmuladd.v{WIDTH}f32", _FLOATS, *operands))
+        operands = _alike(self, factor, addend)
+        return Vector(
+            call(f"llvm.fmuladd.v{operands[0].type.count}f32", operands[0].type, *operands)
+        )
 
     def at_least(self, limit: Number) -> "Vector":
         """NaN stays NaN, but a limit that is NaN is ignored."""
@@ -84,29 +86,44 @@ class Vector(Value):
         is_nan = emit().fcmp_unordered("uno", other.llvm, other.llvm)
         return Vector(emit().select(is_nan, other.llvm, self.at_least(other).llvm))
 
-    def rounded(self) -> "Vector":
-        return Vector(call(f"llvm.rint.v{WIDTH}f32", _FLOATS, self.llvm))
-
     def sqrt(self) -> "Vector":
         return Vector(call(f"llvm.sqrt.v{WIDTH}f32", _FLOATS, self.llvm))
 
-    def power_of_two(self) -> "Vector":
-        """2 to the power of each element, which is a whole number from -126 to 127."""
-        exponent = emit().bitcast((self + (2**23 + 127)).llvm, _BITS)  # It is in the lowest bits.
-        return Vector(emit().bitcast(emit().shl(exponent, _BITS([23] * WIDTH)), _FLOATS))
+    def as_exponent(self) -> "Vector":
+        """The power of two whose exponent has each element's lowest 8 bits. The ninth must be 0."""
+        bits = ir.VectorType(INT32, count := self.llvm.type.count)
+        shifted = emit().shl(emit().bitcast(self.llvm, bits), bits([23] * count))
+        return Vector(emit().bitcast(shifted, self.llvm.type))
 
     def total(self) -> "Vector":
         """The sum of the elements, in every element."""
         total = call(f"llvm.vector.reduce.fadd.v{WIDTH}f32", _FLOAT, _FLOAT(0), self.llvm)
         return Vector(repeated(total, WIDTH))
 
+    def largest(self) -> "Vector":
+        """The largest element, in every element."""
+        largest = call(f"llvm.vector.reduce.fmax.v{WIDTH}f32", _FLOAT, self.llvm)
+        return Vector(repeated(largest, WIDTH))
+
+    def lanes_not_at_most(self, limit: "Vector") -> Int:
+        """A bit for each element that is above its limit, or where either is NaN."""
+        above = emit().fcmp_unordered(">", self.llvm, limit.llvm)
+        return Int(emit().zext(emit().bitcast(above, ir.IntType(WIDTH)), INT64))
+
     def _replaced_where(self, comparison: str, other: "Vector") -> "Vector":
-        condition = emit().fcmp_ordered(comparison, self.llvm, other.llvm)
-        return Vector(emit().select(condition, other.llvm, self.llvm))
+        own, limit = _alike(self, other)
+        return Vector(emit().select(emit().fcmp_ordered(comparison, own, limit), limit, own))
 
 
 def as_vector(number: Number) -> Vector:
     return number if isinstance(number, Vector) else Vector(_FLOATS([float(number)] * WIDTH))
+
+
+def _alike(*numbers: Number) -> list[Any]:
+    """The numbers as LLVM vectors of one length. A shorter one is a constant, and is repeated."""
+    values = [as_vector(number).llvm for number in numbers]
+    longest = max((value.type for value in values), key=lambda kind: kind.count)
+    return [x if x.type == longest else longest(x.constant[:1] * longest.count) for x in values]
 
 
 class Floats(Value):
@@ -115,6 +132,11 @@ class Floats(Value):
     @staticmethod
     def at(address: Int) -> "Floats":
         return Floats(emit().inttoptr(address.llvm, _FLOAT.as_pointer()))
+
+    @staticmethod
+    def on_stack(count: int) -> "Floats":
+        memory = cgutils.alloca_once(emit(), _FLOATS, count // WIDTH)
+        return Floats(emit().bitcast(memory, _FLOAT.as_pointer()))
 
     @property
     def address(self) -> Int:
@@ -127,7 +149,22 @@ class Floats(Value):
         return Vector(emit().load((self + offset).pointer_to(_FLOATS), align=4))
 
     def __setitem__(self, offset: Whole, vector: Vector) -> None:
-        emit().store(vector.llvm, (self + offset).pointer_to(_FLOATS), align=4)
+        emit().store(vector.llvm, (self + offset).pointer_to(vector.llvm.type), align=4)
+
+    def vectors(self, offset: Whole, count: int) -> Vector:
+        """Several vectors as one. Each operation on it is then emitted for all of them in turn."""
+        kind = ir.VectorType(_FLOAT, count * WIDTH)
+        return Vector(emit().load((self + offset).pointer_to(kind), align=4))
+
+    def byte(self, offset: Int) -> Int:
+        """The byte that is `offset` bytes further on."""
+        return Int(emit().zext(emit().load(self._byte_at(offset)), INT64))
+
+    def set_byte(self, offset: Int, value: Int) -> None:
+        emit().store(emit().trunc(value.llvm, _BYTE), self._byte_at(offset))
+
+    def _byte_at(self, offset: Int) -> Any:
+        return emit().gep(self.pointer_to(_BYTE), [offset.llvm])
 
     def one(self, offset: Whole) -> Vector:
         """One float, in every element."""

@@ -17,7 +17,7 @@ from fastdet_kernels.cpu.codegen.jit import Array, as_stored, compiled, row_star
 from fastdet_kernels.cpu.codegen.tracing import Int, least, loop, traced
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats
 from fastdet_kernels.cpu.detection.yolo_math import HeadConstants, decode_box, head_constants
-from fastdet_kernels.cpu.network.channelwise import logistic
+from fastdet_kernels.cpu.network.epilogue import logistic
 from fastdet_kernels.cpu.threads import in_parallel
 from fastdet_kernels.yolo_grid import YoloGrid, yolo_grids
 from fastdet_kernels.yolo_spec import YoloSpec

@@ -1,11 +1,13 @@
-"""What the network's kernels are told: a job is some rows of one layer's output.
+"""What the network's kernels are told: a band is some rows of one layer's output.
 
 Activations are stored channels last, so a cell (a pixel of a layer) is a run of floats. Kernels
 read and write whole vectors, and so each cell has room up to the next multiple of `WIDTH`.
 A planner fills the tuples below with numbers, and a kernel sees them filled with traced values.
 """
 
+from collections.abc import Callable, Sequence
 from enum import IntEnum, auto
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from llvmlite import ir
@@ -14,6 +16,7 @@ from fastdet_kernels.cpu.codegen.tracing import (
     INT64,
     Int,
     Value,
+    Variable,
     Whole,
     as_int,
     emit,
@@ -21,24 +24,26 @@ from fastdet_kernels.cpu.codegen.tracing import (
     least,
     loop,
     subroutine,
+    when,
     where,
 )
-from fastdet_kernels.cpu.codegen.vectors import Floats
+from fastdet_kernels.cpu.codegen.vectors import Floats, Vector
+from fastdet_kernels.cpu.network.epilogue import Activation
 
 Address = Any
 """For a planner, the result of `address`. For a kernel, `Floats`."""
 Count = Any
 """For a planner, an `int`. For a kernel, an `Int`."""
 
-MOST_SPACES = 256
+MOST_SPACES = 1 << 14  # Its product with an address of 48 bits fits in 63.
 ABSOLUTE, SCRATCH, FIRST_SHARED = range(3)
-"""The spaces: all of memory, that of the thread that runs the job, and then those of the call."""
+"""The spaces: all of memory, that of the thread that runs the band, and then those of the call."""
 ENTRIES_AT_ONCE = 8
 
 
-def address(space: int, floats: int) -> int:
-    """A place that is so many floats from the start of a space, wherever that is during a call."""
-    return floats * MOST_SPACES + space
+def address(space: int, offset: int) -> int:
+    """A place that is so many bytes from the start of a space, wherever that is during a call."""
+    return offset * MOST_SPACES + space
 
 
 class Kind(IntEnum):
@@ -47,15 +52,15 @@ class Kind(IntEnum):
     SMALL_WINOGRAD = auto()
     STRIDED_WINOGRAD = auto()
     DEPTHWISE = auto()
+    ANY_DEPTHWISE = auto()
     MAX_POOL = auto()
     SMALL_MAX_POOL = auto()
     COPY = auto()
     NORMALISE = auto()
-    LEAKY = auto()
-    RELU6 = auto()
-    LOGISTIC = auto()
-    SWISH = auto()
-    MISH = auto()
+    ADD = auto()
+    ATTENTION = auto()
+    MARK_PASSING = auto()
+    MARK_INPUTS = auto()
 
 
 class Grid(NamedTuple):
@@ -63,7 +68,7 @@ class Grid(NamedTuple):
 
     start: Address
     pitch: Count
-    """The floats from one cell to the next. In a route's buffer, other layers lie in between."""
+    """The elements from one cell to the next. In a join's buffer, other layers lie in between."""
     height: Count
     width: Count
 
@@ -76,17 +81,21 @@ class Windows(NamedTuple):
     size: Count = 1
     stride_y: Count = 1
     stride_x: Count = 1
-    padding: Count = 0
+    top: Count = 0
+    left: Count = 0
+    """The padding above the first window, and before it."""
     dilation: Count = 1
 
 
-class Job(NamedTuple):
+class Band(NamedTuple):
     """target = activation(layer(source) + bias) + residual, for some rows of windows."""
 
     source: Grid
     target: Grid
     residual: Grid
     """Its pitch is 0 if there is none."""
+    marks: Grid
+    """A byte for each window: 0 lets a convolution skip it. Its pitch is 0 if there are none."""
     windows: Windows
     weights: Address
     bias: Address
@@ -98,6 +107,9 @@ class Job(NamedTuple):
     filters: Count
     panel: Count
     """The number of filters in each panel of the weights."""
+    block: Count
+    """The cells along each side of one window's output."""
+    curve: Count
     factor: Count
     """The bits of a float: the slope of a leaky activation, or the scale of a copy."""
     chunk: Count
@@ -107,6 +119,24 @@ class Job(NamedTuple):
     """The rows of windows to compute, counted through the batch. The last is not included."""
     same_input: Count
     """Whether the task before this one has read the same windows, for other filters."""
+
+    @property
+    def activation(self) -> Activation:
+        return Activation(self.curve, Vector.from_bits(self.factor))
+
+    def is_wanted(self, window: Int) -> Int:
+        """1 unless the window may be skipped, and then 0."""
+        return where(self.marks.pitch > 0, self.marks.start.byte(window * self.marks.pitch), 1)
+
+
+def cell_of(grid: Grid, number: Int) -> Floats:
+    cell: Floats = grid.start + number * grid.pitch
+    return cell
+
+
+def parts_of(workspace: Floats, sizes: Sequence[Count]) -> list[Floats]:
+    """Where each part of a workspace starts, given their sizes in floats."""
+    return [*accumulate(sizes[:-1], Floats.__add__, initial=workspace)]
 
 
 class Table(Value):
@@ -136,11 +166,31 @@ def table_floats(taps: Count, chunk: Count) -> Count:
     return 2 * taps * table_pitch(chunk)
 
 
-def chunks(job: Job) -> Any:
-    """Loop over a job's windows. Yields the number of each chunk's first, and how many it has."""
-    end = job.last_row * job.windows.columns
-    for first in loop(job.first_row * job.windows.columns, end, job.chunk):
-        yield first, least(end - first, job.chunk)
+def in_chunks(
+    band: Band,
+    take_run: Callable[[Int, Int, Int], None],
+    finish_chunk: Callable[[Int], None] = lambda _: None,
+) -> None:
+    """Loop over a band's wanted windows, up to `band.chunk` of them at a time.
+
+    Args:
+        take_run: Gets each run of neighbours: the number of its first window, its length, and
+            how many windows of the chunk came before it. Without marks, a chunk is one run.
+        finish_chunk: Then gets the number of windows in the chunk.
+    """
+    end, step = band.last_row * band.windows.columns, where(band.marks.pitch > 0, 1, band.chunk)
+    in_run, in_chunk = Variable(as_int(0)), Variable(as_int(0))
+    for window in loop(band.first_row * band.windows.columns, end, step):
+        more = least(end - window, step) * band.is_wanted(window)
+        in_run.value += more
+        in_chunk.value += more
+        is_full = in_chunk.value.equals(band.chunk) | (window + step >= end)
+        with when((in_run.value > 0) & (more.equals(0) | is_full)):
+            take_run(window + more - in_run.value, in_run.value, in_chunk.value - in_run.value)
+            in_run.value = as_int(0)
+        with when((in_chunk.value > 0) & is_full):
+            finish_chunk(in_chunk.value)
+            in_chunk.value = as_int(0)
 
 
 @subroutine
@@ -151,7 +201,7 @@ def find_cells(
     steps = Int(ir.VectorType(INT64, ENTRIES_AT_ONCE)(list(range(ENTRIES_AT_ONCE))))
     steps, cell_bytes = steps * windows.stride_x, grid.pitch * 4
     for row in loop(first // windows.columns, (first + count - 1) // windows.columns + 1):
-        image, top = row // windows.rows, row % windows.rows * windows.stride_y - windows.padding
+        image, top = row // windows.rows, row % windows.rows * windows.stride_y - windows.top
         entry = row * windows.columns - first  # That of the row's first window.
         start, stop = greatest(entry * -1, 0), least(count - entry, windows.columns)
         for down in loop(0, windows.size):
@@ -160,7 +210,7 @@ def find_cells(
             width = where((y >= 0) & (y < grid.height), grid.width, 0)
             for column in loop(start, stop, ENTRIES_AT_ONCE):
                 for across in loop(0, windows.size):
-                    x = column * windows.stride_x + across * windows.dilation - windows.padding
+                    x = column * windows.stride_x + across * windows.dilation - windows.left
                     cells = line + x * cell_bytes + steps * cell_bytes
                     inside = (steps + x >= 0) & (steps + x < width)
                     tap = down * windows.size + across

@@ -1,6 +1,6 @@
-"""Running a network's jobs on any number of threads, with no Python in between.
+"""Running a network's bands on any number of threads, with no Python in between.
 
-Jobs are grouped into tasks, and tasks into stages. A task's jobs run in order on one thread. A
+Bands are grouped into tasks, and tasks into stages. A task's bands run in order on one thread. A
 stage's tasks are independent, and may start once the stage before it is complete.
 
 Each thread begins a stage with its own share of the tasks, whose inputs it has probably just
@@ -21,24 +21,29 @@ from numba import types
 from fastdet_kernels.cpu.codegen.jit import Array, compiled
 from fastdet_kernels.cpu.codegen.tracing import INT32, INT64, Int, call, emit, traced, when
 from fastdet_kernels.cpu.codegen.vectors import Floats
-from fastdet_kernels.cpu.network import channelwise, winograd
-from fastdet_kernels.cpu.network.bands import MOST_SPACES, Grid, Job, Kind, Windows
+from fastdet_kernels.cpu.network import channelwise, gates, winograd
+from fastdet_kernels.cpu.network.attention import attention
+from fastdet_kernels.cpu.network.bands import MOST_SPACES, Band, Grid, Kind, Windows
 from fastdet_kernels.cpu.network.direct import direct_convolution
 
-Task = Sequence[Job]
+Task = Sequence[Band]
 Stage = Sequence[Task]
 
-_KERNELS: dict[Kind, Callable[[Job], None]] = {
+_KERNELS: dict[Kind, Callable[[Band], None]] = {
     Kind.DIRECT: direct_convolution,
     Kind.WINOGRAD: winograd.winograd_convolution,
     Kind.SMALL_WINOGRAD: winograd.small_winograd_convolution,
     Kind.STRIDED_WINOGRAD: winograd.strided_winograd_convolution,
     Kind.DEPTHWISE: channelwise.depthwise_convolution,
+    Kind.ANY_DEPTHWISE: channelwise.any_depthwise_convolution,
     Kind.MAX_POOL: channelwise.max_pool,
     Kind.SMALL_MAX_POOL: channelwise.small_max_pool,
     Kind.COPY: channelwise.copy,
     Kind.NORMALISE: channelwise.normalise,
-    **dict.fromkeys(channelwise.ACTIVATIONS, channelwise.activate),
+    Kind.ADD: channelwise.add,
+    Kind.ATTENTION: attention,
+    Kind.MARK_PASSING: gates.mark_passing,
+    Kind.MARK_INPUTS: gates.mark_inputs,
 }
 _MOST_SPINS = 10_000  # A few hundred microseconds. Then a waiting thread gives up its core.
 _NAP_SECONDS = 20e-6
@@ -49,9 +54,9 @@ class Schedule:
 
     def __init__(self, stages: Sequence[Stage]) -> None:
         tasks = [task for stage in stages for task in stage]
-        jobs = [(*x[0], *x[1], *x[2], *x[3], *x[4:]) for task in tasks for x in task]
-        self._jobs = np.array(jobs, np.int64)
-        self._first_jobs = np.array([*accumulate(map(len, tasks), initial=0)], np.int64)
+        bands = [(*x[0], *x[1], *x[2], *x[3], *x[4], *x[5:]) for task in tasks for x in task]
+        self._bands = np.array(bands, np.int64)
+        self._first_bands = np.array([*accumulate(map(len, tasks), initial=0)], np.int64)
         self._first_tasks = np.array([*accumulate(map(len, stages), initial=0)], np.int64)
         self.most_threads = max(map(len, stages))
 
@@ -66,7 +71,7 @@ class Schedule:
         """
         stages, threads = len(self._first_tasks) - 1, len(scratches)
         taken, done = np.zeros((threads, stages + 8), np.int64), np.zeros(stages, np.int64)
-        tables = self._jobs, self._first_jobs, self._first_tasks, taken, done
+        tables = self._bands, self._first_bands, self._first_tasks, taken, done
 
         def work(thread: int, _: object = owner) -> None:
             starts = np.array([0, scratches[thread], *spaces], np.int64)
@@ -77,8 +82,8 @@ class Schedule:
 
 
 @traced(types.void)
-def _run_job(record: Any, starts: Any, follows_on: Int) -> None:
-    """`record` is a flattened `Job`, and `starts` has the address of each space."""
+def _run_band(record: Any, starts: Any, follows_on: Int) -> None:
+    """`record` is a flattened `Band`, and `starts` has the address of each space."""
     fields = (Int(emit().load(emit().gep(record, [INT64(index)]))) for index in count())
 
     def numbers(length: int) -> list[Int]:
@@ -88,15 +93,15 @@ def _run_job(record: Any, starts: Any, follows_on: Int) -> None:
         place = next(fields)
         space = place & (MOST_SPACES - 1)
         start = Int(emit().load(emit().gep(starts, [space.llvm])))
-        return Floats.at(start + (place - space) // MOST_SPACES * 4)
+        return Floats.at(start + (place - space) // MOST_SPACES)
 
-    grids = [Grid(pointer(), *numbers(3)) for _ in range(3)]
+    grids = [Grid(pointer(), *numbers(3)) for _ in range(4)]
     parts = [*grids, Windows(*numbers(len(Windows._fields))), *(pointer() for _ in range(4))]
-    job = Job._make([*parts, *numbers(len(Job._fields) - len(parts))])
-    job = job._replace(same_input=job.same_input & follows_on)
+    band = Band._make([*parts, *numbers(len(Band._fields) - len(parts))])
+    band = band._replace(same_input=band.same_input & follows_on)
     for kind, kernel in _KERNELS.items():
-        with when(job.kind.equals(kind)):
-            kernel(job)
+        with when(band.kind.equals(kind)):
+            kernel(band)
 
 
 @traced(types.int64)
@@ -121,8 +126,8 @@ def _pause(_: Int) -> None:
 
 @compiled
 def _work(
-    jobs: Array,
-    first_jobs: Array,
+    bands: Array,
+    first_bands: Array,
     first_tasks: Array,
     taken: Array,
     done: Array,
@@ -146,8 +151,8 @@ def _work(
             while start + _read(taken[share], stage) < stop:
                 task = start + _add(taken[share], stage, 1)
                 if task < stop:
-                    for job in range(first_jobs[task], first_jobs[task + 1]):
-                        _run_job(jobs[job], starts, np.int64(task == previous + 1))
+                    for band in range(first_bands[task], first_bands[task + 1]):
+                        _run_band(bands[band], starts, np.int64(task == previous + 1))
                     previous, finished = task, finished + 1
         _add(done, stage, finished)
         spins = 0

@@ -22,11 +22,13 @@ from fastdet_kernels.cpu.codegen.tracing import (
     when,
     where,
 )
-from fastdet_kernels.cpu.codegen.vectors import REGISTERS, WIDTH, Floats, Vector, whole_vectors
+from fastdet_kernels.cpu.codegen.vectors import REGISTERS, WIDTH, Floats, as_vector, whole_vectors
 from fastdet_kernels.cpu.network.bands import Table
+from fastdet_kernels.cpu.network.epilogue import Activation, Curve, activated
 
 CACHE_LINE = 16
 """In floats."""
+_LINE_BYTES = 4 * CACHE_LINE
 _SUMS = REGISTERS * 3 // 4  # The other registers hold what is being multiplied.
 _MOST_CELLS = 8  # Each needs a register for its pointer.
 TILE_HEIGHT = 6
@@ -54,22 +56,32 @@ class Rows(NamedTuple):
 
 
 class Output(NamedTuple):
-    """target = leaky(initial + product) + residual. A residual with a pitch of 0 is left out."""
+    """target = activation(initial + product) + residual, unless the residual's pitch is 0."""
 
     target: Rows
     initial: Rows
-    slope: Vector
+    activation: Activation
     residual: Rows
 
+    @staticmethod
+    def plain(target: Rows, initial: Rows) -> "Output":
+        nothing = Activation(as_int(Curve.LEAKY), as_vector(1))
+        return Output(target, initial, nothing, Rows(initial.start, 0))
 
-def whole_lines(floats: int) -> int:
-    return -(-floats // CACHE_LINE) * CACHE_LINE
+
+def whole_lines(length: int) -> int:
+    """So many bytes, rounded up to whole cache lines."""
+    return -(-length // _LINE_BYTES) * _LINE_BYTES
+
+
+def aligned_bytes(count: int, allocate: Callable[..., Array] = np.zeros) -> Array:
+    """Memory that starts on a cache line, so that no vector straddles two."""
+    memory = allocate(count + _LINE_BYTES, np.uint8)
+    return memory[-memory.ctypes.data % _LINE_BYTES :][:count]
 
 
 def aligned_floats(count: int, allocate: Callable[..., Array] = np.zeros) -> Array:
-    """Memory that starts on a cache line, so that no vector straddles two."""
-    memory = allocate(count + CACHE_LINE, np.float32)
-    return memory[-memory.ctypes.data // 4 % CACHE_LINE :][:count]
+    return aligned_bytes(4 * count, allocate).view(np.float32)
 
 
 def panel_width(windows: int) -> int:
@@ -96,11 +108,6 @@ def in_panels(kernel: Array, width: int, transform: Array | None = None) -> Arra
         else:  # One small product for each channel, for which NumPy starts no threads.
             np.matmul(transform, panel.swapaxes(0, 1), out=place.swapaxes(0, 1))
     return panels
-
-
-def leaky(x: Vector, slope: Vector) -> Vector:
-    """For slopes from 0 (ReLU) to 1 (none). What is not finite stays so."""
-    return x.at_least(x * slope)
 
 
 @subroutine
@@ -149,8 +156,9 @@ def _tile(
                 sums[row, column].value += inputs[row].one(channel) * weights.value[column]
             weights.value += vectors * WIDTH
             fetch_ahead()
-    for total in sums.values():
-        total.value = leaky(total.value, output.slope)
+    results = activated([total.value for total in sums.values()], output.activation)
+    for total, result in zip(sums.values(), results, strict=True):
+        total.value = result
     with when(as_int(output.residual.pitch) > 0):
         residual = pointers(output.residual)
         for row, column in places:

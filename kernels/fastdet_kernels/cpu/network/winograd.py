@@ -18,19 +18,21 @@ from numpy.polynomial.polynomial import polyfromroots
 
 from fastdet_kernels.cpu.codegen.jit import Array
 from fastdet_kernels.cpu.codegen.tracing import Int, least, loop, subroutine, when
-from fastdet_kernels.cpu.codegen.vectors import WIDTH, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, Vector, whole_vectors
 from fastdet_kernels.cpu.network.bands import (
+    Band,
     Count,
-    Job,
     Kind,
     Table,
     Windows,
-    chunks,
     find_cells,
+    in_chunks,
+    parts_of,
     table_floats,
     table_pitch,
 )
-from fastdet_kernels.cpu.network.tile import CACHE_LINE, PANEL, Cells, Output, Rows, leaky, multiply
+from fastdet_kernels.cpu.network.epilogue import activated
+from fastdet_kernels.cpu.network.tile import CACHE_LINE, PANEL, Cells, Output, Rows, multiply
 
 
 class Scheme(NamedTuple):
@@ -112,7 +114,7 @@ SCHEMES = {
 
 
 def workspace_sizes(scheme: Scheme, chunk: Count, channels: Count, filters: Count) -> list[Count]:
-    """The floats in each part of a job's workspace, in the order that `_convolve` uses."""
+    """The floats in each part of a band's workspace, in the order that `_convolve` uses."""
     tables = [
         table_floats(taps, chunk) for taps in (scheme.products, scheme.block**2, scheme.block**2, 1)
     ]
@@ -126,31 +128,30 @@ def _padded(floats: Count) -> Count:
 
 
 @subroutine
-def winograd_convolution(job: Job) -> None:
-    _convolve(job, SCHEMES[Kind.WINOGRAD])
+def winograd_convolution(band: Band) -> None:
+    _convolve(band, SCHEMES[Kind.WINOGRAD])
 
 
 @subroutine
-def small_winograd_convolution(job: Job) -> None:
-    _convolve(job, SCHEMES[Kind.SMALL_WINOGRAD])
+def small_winograd_convolution(band: Band) -> None:
+    _convolve(band, SCHEMES[Kind.SMALL_WINOGRAD])
 
 
 @subroutine
-def strided_winograd_convolution(job: Job) -> None:
-    _convolve(job, SCHEMES[Kind.STRIDED_WINOGRAD])
+def strided_winograd_convolution(band: Band) -> None:
+    _convolve(band, SCHEMES[Kind.STRIDED_WINOGRAD])
 
 
-def _convolve(job: Job, scheme: Scheme) -> None:
-    """A job's windows are the inputs of its blocks. A chunk of them stays in cache throughout."""
-    parts = [job.workspace]
-    for size in workspace_sizes(scheme, job.chunk, job.channels, job.filters)[:-1]:
-        parts.append(parts[-1] + size)
+def _convolve(band: Band, scheme: Scheme) -> None:
+    """A band's windows are the inputs of its blocks. A chunk of them stays in cache throughout."""
+    sizes = workspace_sizes(scheme, band.chunk, band.channels, band.filters)
+    parts = parts_of(band.workspace, sizes)
     sources, targets, residuals, input_rows = map(Table.at, parts[:4])
     inputs, products, spare_cell = parts[4:]
-    channels, filters = whole_vectors(job.channels), whole_vectors(job.filters)
-    pitch = table_pitch(job.chunk)
-    input_pitch, product_pitch = _padded(job.chunk * channels), _padded(scheme.products * PANEL)
-    blocks = Windows(job.windows.rows, job.windows.columns, *[scheme.block] * 3)
+    channels, filters = whole_vectors(band.channels), whole_vectors(band.filters)
+    pitch = table_pitch(band.chunk)
+    input_pitch, product_pitch = _padded(band.chunk * channels), _padded(scheme.products * PANEL)
+    blocks = Windows(band.windows.rows, band.windows.columns, *[scheme.block] * 3)
     side, distinct = len(scheme.before), len(scheme.weights)
 
     def transform_input(block: Int, channel: Int) -> None:
@@ -161,40 +162,47 @@ def _convolve(job: Job, scheme: Scheme) -> None:
             inputs[index * input_pitch + block * channels + channel] = value
 
     def multiply_all(count: Int, column: Int, width: Int) -> None:
-        zeros = Rows(job.zeros, 0)
+        zeros = Rows(band.zeros, 0)
         for index in loop(0, scheme.products):
             down, across = least(index // side, distinct - 1), least(index % side, distinct - 1)
-            panel = (column * distinct**2 + (down * distinct + across) * width) * job.channels
-            cells = Cells(input_rows, 0, index * input_pitch, count, 1, job.channels)
+            panel = (column * distinct**2 + (down * distinct + across) * width) * band.channels
+            cells = Cells(input_rows, 0, index * input_pitch, count, 1, band.channels)
             sums = Rows(products + index * PANEL, product_pitch)
-            multiply(cells, job.weights + panel, width, Output(sums, zeros, as_vector(1), zeros))
+            multiply(cells, band.weights + panel, width, Output.plain(sums, zeros))
 
     def transform_output(block: Int, column: Int, offset: Int) -> None:
         def read(index: int) -> Vector:
             total: Vector = products[block * product_pitch + offset + index * PANEL]
             return total
 
-        bias, slope = job.bias[column + offset], Vector.from_bits(job.factor)
-        for index, value in _on_both_axes(scheme.after_in_steps, side, read):
+        indices, values = zip(*_on_both_axes(scheme.after_in_steps, side, read), strict=True)
+        bias = band.bias[column + offset]
+        results = activated([value + bias for value in values], band.activation)
+        for index, result in zip(indices, results, strict=True):
             residual = residuals[index * pitch + block][column + offset]
-            targets[index * pitch + block][column + offset] = leaky(value + bias, slope) + residual
+            targets[index * pitch + block][column + offset] = result + residual
 
-    for first, count in chunks(job):
-        with when(job.same_input.equals(0)):
-            find_cells(sources, pitch, job.source, job.zeros, job.windows, first, count)
+    def find_blocks(first: Int, count: Int, entry: Int) -> None:
+        with when(band.same_input.equals(0)):
+            find_cells(sources + entry, pitch, band.source, band.zeros, band.windows, first, count)
+        # Where a block overhangs the edge, its outputs go to a cell that nothing reads.
+        find_cells(targets + entry, pitch, band.target, spare_cell, blocks, first, count)
+        find_cells(residuals + entry, pitch, band.residual, band.zeros, blocks, first, count)
+
+    def convolve_blocks(count: Int) -> None:
+        with when(band.same_input.equals(0)):
             for block in loop(0, count):
                 input_rows[block] = (inputs + block * channels).address
                 for channel in loop(0, channels, WIDTH):
                     transform_input(block, channel)
-        # Where a block overhangs the edge, its outputs go to a cell that nothing reads.
-        find_cells(targets, pitch, job.target, spare_cell, blocks, first, count)
-        find_cells(residuals, pitch, job.residual, job.zeros, blocks, first, count)
-        for column in loop(0, filters, job.panel):
-            width = least(filters - column, job.panel)
+        for column in loop(0, filters, band.panel):
+            width = least(filters - column, band.panel)
             multiply_all(count, column, width)
             for block in loop(0, count):
                 for offset in loop(0, width, WIDTH):
                     transform_output(block, column, offset)
+
+    in_chunks(band, find_blocks, convolve_blocks)
 
 
 def _on_both_axes(

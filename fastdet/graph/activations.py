@@ -1,4 +1,4 @@
-"""Darknet's activations, with its constants. Each may overwrite its argument."""
+"""Activations by their names in Darknet, with its constants. Each may overwrite its argument."""
 
 from collections.abc import Callable
 

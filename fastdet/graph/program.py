@@ -1,11 +1,13 @@
-"""Running a graph's steps in order, and freeing each output after its last use."""
+"""Running calls on tensors in order, and freeing each output after its last use."""
 
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
-from fastdet.models.graph.plan import IMAGE
+IMAGE = -1
+"""The number of the network's input, among those of its steps."""
 
 
 class Call(NamedTuple):
@@ -26,7 +28,7 @@ class Program:
                 self._finished[position].append(name)
 
     def __call__(self, batch: Tensor) -> list[Tensor]:
-        outputs: dict[Hashable, Any] = {IMAGE: batch}
+        outputs: dict[Hashable, Any] = {IMAGE: batch.contiguous(memory_format=torch.channels_last)}
         for (name, run, sources), finished in zip(self.calls, self._finished, strict=True):
             outputs[name] = run(*[outputs[source] for source in sources])
             for unused in finished:
