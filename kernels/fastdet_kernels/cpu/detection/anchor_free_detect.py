@@ -21,7 +21,6 @@ from fastdet_kernels.cpu.codegen.jit import (
     Array,
     as_float32,
     compiled,
-    inlined,
     read,
 )
 from fastdet_kernels.cpu.detection.addresses import (
@@ -50,7 +49,7 @@ from fastdet_kernels.cpu.detection.comparison import LANES, any_outside
 from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 
-_MINUS_INFINITY = np.float32(-np.inf)
+_MINUS_INFINITY, _NAN = np.float32(-np.inf), np.float32(np.nan)
 
 
 @compiled
@@ -100,11 +99,12 @@ def _cell_memory(heads: Array, head: int, table: Array | None, image: int, y: in
 @compiled
 def _highest(memory: Any, table: Array | None, start: Any, step: int, count: int) -> Any:
     """The highest of `count` values, or NaN if one of them is not finite."""
-    highest, spoiled = _MINUS_INFINITY, ZERO
+    highest, spoiled = _MINUS_INFINITY, False
     for index in range(count):
         raw = read(memory, table, start + index * step)
-        highest, spoiled = raw if raw > highest else highest, spoiled + ZERO * raw
-    return highest + spoiled
+        highest = raw if raw > highest else highest
+        spoiled |= ZERO * raw != ZERO
+    return _NAN if spoiled else highest
 
 
 @compiled
@@ -122,7 +122,7 @@ def _box_value(memory: Any, table: Array | None, step: int, bins: int, side: int
     return weighted / total
 
 
-@inlined
+@compiled
 def _edges(first: Any, second: Any, cell: int, yolox: bool) -> tuple[Any, Any]:
     """A box's two edges along one axis, in cells, from its two values for that axis."""
     if yolox:
@@ -150,16 +150,15 @@ def _select(
     """`heads` has the layouts of all levels' boxes, then of their logits, then any objectness."""
     levels, floor = len(strides), raw_floor(selection.conf, SIGMOID)
     has_objectness = len(heads) > 2 * levels
+    scanned_channels = 1 if has_objectness else len(allowed)
     input_height, input_width = np.float32(input_size[0]), np.float32(input_size[1])
     left, width = content[0] * input_width, content[2] * input_width
     top, height = content[1] * input_height, content[3] * input_height
-    count, non_finite, first_row = 0, False, 0
+    count, non_finite, first_row, values = 0, False, 0, np.empty(4, np.float32)
     for level in range(levels):
         scanned, stride = len(heads) - levels + level, strides[level]
         box_step, step = heads[level, CHANNEL_STEP], heads[levels + level, CHANNEL_STEP]
-        for cell in _scan(
-            heads[scanned], table, image, 1 if has_objectness else len(allowed), floor
-        ):
+        for cell in _scan(heads[scanned], table, image, scanned_channels, floor):
             y = cell // heads[level, WIDTH]
             x = cell - y * heads[level, WIDTH]
             objectness = ONE
@@ -175,7 +174,8 @@ def _select(
             if not objectness * sigmoid(best) > selection.conf:
                 continue
             box = _cell_memory(heads, level, table, image, y, x)
-            values = [_box_value(box, table, box_step, bins, side) for side in range(4)]
+            for side in range(4):
+                values[side] = _box_value(box, table, box_step, bins, side)
             x1, x2 = _edges(values[0], values[2], x, yolox)
             y1, y2 = _edges(values[1], values[3], y, yolox)
             corners = (
