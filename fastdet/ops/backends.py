@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Sequence
 from functools import cache
-from typing import Protocol, cast
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -91,15 +91,9 @@ class Kernels(Protocol):
     ) -> PaddedDetections: ...
 
 
-def kernels_for(backend: Backend, device: torch.device) -> Kernels:
-    if torch.compiler.is_dynamo_compiling():
-        return cast(Kernels, library.TracedKernels(backend))
-    return _chosen(backend, device)
-
-
 @cache
-def _chosen(backend: Backend, device: torch.device) -> Kernels:
-    """Each package is imported only if it is chosen."""
+def kernels_for(backend: Backend, device: torch.device) -> Kernels:
+    """The kernels of a backend. Each package is imported only if it is chosen."""
     check_choice("backend", backend, Backend)
     if backend == "triton" or (backend == "auto" and device.type == "cuda"):
         try:
@@ -126,4 +120,4 @@ def _triton_kernels(device: torch.device) -> Kernels:
     return gpu
 
 
-library.register(_chosen)
+library.register(kernels_for)

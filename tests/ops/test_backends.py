@@ -5,10 +5,10 @@ import pytest
 import torch
 
 from fastdet import FastdetError, ops
-from fastdet.ops.backends import _chosen
+from fastdet.ops.backends import kernels_for
 from fastdet_kernels import cpu
 
-uncached = _chosen.__wrapped__
+uncached = kernels_for.__wrapped__
 
 
 @pytest.fixture
