@@ -56,6 +56,7 @@ def _calls(device: torch.device) -> dict[str, Callable[..., Any]]:
     ssd = [noise(2, 8, 6, 6)], [2 * noise(2, 8, 6, 6)], ops.SsdSpec(noise(72, 4).sigmoid())
     y, u, v = ((255 * noise(*x).sigmoid()).byte() for x in ((36, 64), (18, 32), (18, 32)))
     x, bias = noise(2, 16, 9, 9).contiguous(memory_format=torch.channels_last), noise(16)
+    anchor_free = [noise(2, 64, 7, 5)], [noise(2, 3, 7, 5)], ops.AnchorFreeSpec((32,), 3), yolo[2]
 
     def epilogue(backend: Backend, pooled: bool) -> Any:
         expected = functional.mish(x + bias[:, None, None])
@@ -77,6 +78,7 @@ def _calls(device: torch.device) -> dict[str, Callable[..., Any]]:
         "pooling": partial(epilogue, pooled=True),
         "yolo_decode": partial(ops.yolo_decode, *yolo),
         "yolo_detect": partial(ops.yolo_detect, *yolo, rules),
+        "anchor_free_detect": partial(ops.anchor_free_detect, *anchor_free, rules),
         "ssd_decode": partial(ops.ssd_decode, *ssd),
         "ssd_detect": partial(ops.ssd_detect, *ssd, rules),
         "padded_nms": partial(ops.padded_nms, boxes, scores, rules),
