@@ -13,7 +13,7 @@ from fastdet.media.images import as_picture
 from fastdet.models.darknet import read_architecture
 from fastdet.models.ssd.config import default_config, read_config
 from fastdet.models.ssd.priors import make_priors
-from fastdet.ops import SsdSpec
+from fastdet.ops import AnchorFreeSpec, SsdSpec
 from tests.ops.inputs import clustered_boxes, seeded
 from tests.paths import SHARED
 
@@ -85,6 +85,24 @@ def _synthetic_heads(scene, batch):
             raw[:, :, 5] += 13
         heads.append(raw.flatten(1, 2))
     return heads, spec
+
+
+@lru_cache(maxsize=1)
+def anchor_free_heads(batch):
+    """YOLOv8's boxes, logits and spec at 640 pixels, as slices of one buffer for each level.
+
+    As in a trained YOLOv8n on COCO photos, about 0.6% of the cells score above 0.25. That about
+    14% score above 0.001 is assumed, from YOLOX-Nano.
+    """
+    spec, generator, levels = AnchorFreeSpec((8, 16, 32), 80), seeded(0), []
+    for side in 80, 40, 20:
+        own, shared = (x[:, 0] for x in _correlated(batch, 1, 4 + 1 + 80, side, generator))
+        distances = (5 + 0.5 * own[:, :4, None]) - torch.arange(16)[:, None, None]
+        best = 4.06 * (0.45 * own[:, 4:5] + 0.89 * shared[:, 4:5]) - 11.3
+        behind = shared[:, 5:].amax(1, keepdim=True) - shared[:, 5:]
+        levels.append(torch.cat([-distances.abs().flatten(1, 2), best - 8 * behind], 1))
+    boxes, logits = zip(*(level.split([64, 80], 1) for level in _placed(levels)), strict=True)
+    return boxes, logits, spec
 
 
 @lru_cache(maxsize=1)

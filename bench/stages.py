@@ -40,6 +40,7 @@ _LISTED = [
     Stage(
         "kernels", _files("yolo_detect ssd_detect nms yolo_decode ssd_decode padded_nms preprocess")
     ),
+    Stage("anchor-free", _files("anchor_free_detect")),
     Stage("detectors", _files("detector"), compile_seconds=330, row_seconds=150, isolated=True),
     Stage("video", _files("video onnx live")),
     Stage("archives", _files("long_video")),
