@@ -49,7 +49,7 @@ class Detector:
 
     Attributes:
         names: The class names.
-        size: The (height, width) of the network's input.
+        size: The (height, width) of the network's input. With `rect`, a picture's may be smaller.
         batch_size: How many images or frames go through the network together.
     """
 
@@ -75,7 +75,17 @@ class Detector:
 
     def __repr__(self) -> str:
         (height, width), classes = self.size, len(self.names)
-        return f"<Detector: {classes} classes, {height}x{width}, {self.precision} on {self.device}>"
+        size = f"{'up to ' * bool(self.model.input.stride)}{height}x{width}"
+        way = f", in {self.runs_in}" if self.runs_in else ""
+        return f"<Detector: {classes} classes, {size}, {self.precision} on {self.device}{way}>"
+
+    @property
+    def runs_in(self) -> str | None:
+        """For an ONNX file or a module, which can run in two ways: what runs it, and why."""
+        if self.model.not_lowered or "layout" not in self.model.reading:
+            return self.model.not_lowered
+        layout = self.model.reading["layout"]
+        return f"{self._engine.runner}, because fastdet knows its layers and its {layout} decode"
 
     @overload
     def __call__(

@@ -30,8 +30,8 @@ class Family(NamedTuple):
     accepts: Callable[[Any], bool]
     """Is given a `Path` or an `nn.Module`."""
     load: Callable[..., Model]
-    """Is given the model, then those it names of weights, names, size, layout, overrides, bgr and
-    device. A user who passes one of the others is told that the family has no use for it."""
+    """Is given the model, then those it names of weights, names, size, layout, rect, overrides,
+    bgr and device. A user who passes one of the others gets an error."""
 
     def takes(self, argument: str) -> bool:
         return argument in signature(self.load).parameters
@@ -55,6 +55,7 @@ def load(
     precision: Precision = "auto",
     size: int | tuple[int, int] | None = None,
     layout: Layout | None = None,
+    rect: bool | None = None,
     backend: Backend = "auto",
     overrides: Overrides = (),
     bgr: bool = False,
@@ -69,10 +70,12 @@ def load(
         names: A list, "coco", "voc", or a file: a name on each line, a Darknet .data file or an
             Ultralytics data.yaml. By default the model's own, or the .names file beside it.
         device: "auto" takes a GPU where there is one that passes its check.
-        precision: Of the network. "auto" is fp16 on a GPU and fp32 on a CPU. An ONNX file has
-            its own.
+        precision: Of the network. "auto" is fp16 on a GPU and fp32 on a CPU. A file that needs
+            ONNX Runtime has its own.
         size: The input's (height, width), for a module, a dynamic ONNX file or a Darknet model.
         layout: Of an ONNX model's or a module's output, where shapes and metadata leave doubt.
+        rect: Pad each picture only to a multiple of the stride. By default, as Ultralytics does:
+            for modules and dynamic ONNX files.
         backend: For preprocessing, decode and NMS. See `fastdet.ops`.
         overrides: SSD settings in place of the config's, as a dict or [KEY, VALUE, ...].
         bgr: The SSD weights were trained on BGR images.
@@ -83,7 +86,7 @@ def load(
     source = model if isinstance(model, nn.Module) else _existing(model)
     family = next(family for family in FAMILIES if family.accepts(source))
     given: dict[str, Any] = {
-        "weights": weights, "names": names, "size": size, "layout": layout,
+        "weights": weights, "names": names, "size": size, "layout": layout, "rect": rect,
         "overrides": overrides or (), "bgr": bgr,
     }  # fmt: skip
     for name, value in given.items():

@@ -20,8 +20,8 @@ def _exported(network, size, path):
     def export(path):
         with warnings.catch_warnings(action="ignore"):  # The older exporter is ten times as fast.
             torch.onnx.export(
-                GraphModule(network), (torch.zeros(1, 3, *size),), path, dynamo=False, opset_version=17,
-                input_names=["image"], dynamic_axes={"image": {0: "batch"}},
+                GraphModule(network), (torch.zeros(1, 3, *size),), path, dynamo=False,
+                opset_version=17, input_names=["image"], dynamic_axes={"image": {0: "batch"}},
             )  # fmt: skip
 
     return str(made_once(path.parent, f"{path.name}.onnx", export))

@@ -291,14 +291,20 @@ class Attention(Node):
 
     groups: int
     key_channels: int
+    areas: int = 1
+    """The cells are cut, in reading order, into so many equal runs that attend apart."""
 
     def shape(self, *inputs: Shape) -> Shape:
         keys_and_queries = 2 * self.groups * self.key_channels
         return inputs[0]._replace(channels=inputs[0].channels - keys_and_queries)
 
     def run(self, *inputs: Tensor) -> Tensor:
-        (batch, _, height, width), keys = inputs[0].shape, self.key_channels
-        cells = inputs[0].permute(0, 2, 3, 1).reshape(batch, height * width, self.groups, -1)
+        (batch, channels, height, width), keys = inputs[0].shape, self.key_channels
+        cells = (
+            inputs[0]
+            .permute(0, 2, 3, 1)
+            .reshape(batch * self.areas, -1, self.groups, channels // self.groups)
+        )
         parts = cells.transpose(1, 2).split([keys, keys, cells.shape[3] - 2 * keys], 3)
         mixed = functional.scaled_dot_product_attention(*(x.contiguous() for x in parts))
         return mixed.transpose(1, 2).reshape(batch, height, width, -1).permute(0, 3, 1, 2)

@@ -64,7 +64,6 @@ class PinnedStager(Stager):
     def __init__(self, form: InputFormat, device: torch.device, backend: Backend) -> None:
         super().__init__(form, device, backend)
         self._blocks = _Blocks(device)
-        self._render = partial(render, form.size, form.channels, style=form.style)
 
     def whole(self, picture: Source) -> Picture | YuvImage:
         """The picture goes to the device once, however much its tiles overlap."""
@@ -81,7 +80,7 @@ class PinnedStager(Stager):
     def batch(self, staged: Sequence[Staged]) -> Batch:
         if any(picture.floats is not None for picture in staged):
             return super().batch([x._replace(image=_as_image(x.image)) for x in staged])
-        form, sizes = self._form, [picture.size for picture in staged]
+        form, sizes = self.form_for(staged[0].shown_size), [picture.size for picture in staged]
         uploads, addresses = self._upload([x.image for x in staged if isinstance(x.image, _Slot)])
         rows, offsets, address_of_next = [], [], iter(addresses).__next__
         for image, *_ in staged:
@@ -99,7 +98,8 @@ class PinnedStager(Stager):
         table.numpy()[:] = rows
         table.numpy()[:, ADDRESSES] += offsets
         source = table.to(self._device, non_blocking=True)
-        return Batch(source, self._render, sizes, self._content(staged), uploads)
+        rendered = partial(render, form.size, form.channels, style=form.style)
+        return Batch(source, rendered, sizes, form.size, self._content(staged, form), uploads)
 
     def _upload(self, slots: Sequence[_Slot]) -> tuple[list[Tensor], list[int]]:
         """Tensors on the device that hold the slots, and the address of each slot there."""

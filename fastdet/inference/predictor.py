@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
+from dataclasses import replace
 from functools import cached_property, partial
 from typing import TypeVar
 
@@ -23,7 +24,7 @@ from fastdet.options import DetectOptions
 from fastdet.threads import lanes
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import HostDetections, PaddedDetections, pack, to_host, unpack
-from fastdet_kernels.settings import MAX_SCORES, LiveSettings, NmsSettings
+from fastdet_kernels.settings import LiveSettings, NmsSettings
 
 _Image = TypeVar("_Image")
 _Result = TypeVar("_Result")
@@ -40,9 +41,11 @@ class Predictor:
 
     def __init__(self, engine: Engine, options: DetectOptions, batch_size: int) -> None:
         self.engine, self.options, self.batch_size = engine, options, batch_size
-        self.model, self._stager = engine.model, engine.new_stager()
-        self.short_size = 0
-        self._limit = options.max_det or MAX_SCORES
+        self.model, self.short_size = engine.model, 0
+        # Tiles share their batches with the whole picture, so all are padded to the full size.
+        form = replace(self.model.input, stride=None) if options.tile else self.model.input
+        self._stager, self._most = engine.new_stager(form), self.model.decoder.most_detections
+        self._limit = min(options.max_det or self._most, self._most)
         self._rules = {"conf": options.conf, "iou": options.iou, **self.model.decoder.nms_rules}
 
     @property
@@ -62,6 +65,8 @@ class Predictor:
         return self._with_room(partial(self._stager.stage, picture))
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
+        if len(self._by_input_size(staged)) > 1:
+            return Batch.unmade(staged)
         return self._with_room(partial(self._stager.batch, staged))
 
     def run(self, batch: Batch, record: When = "on repeat", pads: bool = False) -> list[Detections]:
@@ -85,6 +90,21 @@ class Predictor:
         # Another thread would not be on the CUDA stream that made a tensor.
         threads = None if in_lanes and not any(isinstance(x, Tensor) for x in images) else 1
         return lanes.in_lanes(lambda x: [self.stage(read(x))], images, threads)
+
+    def _by_input_size(self, staged: Sequence[Staged]) -> list[list[int]]:
+        """The numbers of the pictures that get each size of input."""
+        groups: dict[tuple[int, int], list[int]] = {}
+        for number, picture in enumerate(staged):
+            groups.setdefault(self._stager.form_for(picture.shown_size).size, []).append(number)
+        return [*groups.values()]
+
+    def _each_size_apart(self, record: When, staged: list[Staged]) -> list[Detections]:
+        # Such small batches are rarely alike, so they are neither padded nor recorded at once.
+        record, results = "never" if record == "now" else record, dict[int, Detections]()
+        for numbers in self._by_input_size(staged):
+            found = self._retrying(record, False, self.batch([staged[x] for x in numbers]))
+            results.update(zip(numbers, found, strict=True))
+        return [results[number] for number in range(len(staged))]
 
     def _with_room(self, allocate: Callable[[], _Result]) -> _Result:
         # The network may hold the memory only for a try that it then gives up, so wait for that.
@@ -114,6 +134,8 @@ class Predictor:
 
     def _retrying(self, record: When, pads: bool, batch: Batch) -> list[Detections]:
         """Run in smaller parts after a lack of memory, and in fp32 after an overflow."""
+        if batch.input_size is None:
+            return self._each_size_apart(record, [batch.kept[x] for x in batch.source.tolist()])
         engine, results = self.engine, list[Detections]()
         while (done := len(results)) < len(batch.sizes):
             part = batch.part(slice(done, done + engine.most_that_fit))
@@ -151,7 +173,7 @@ class Predictor:
         self, batch: Batch, size: int, record: When, forward: Forward, dtype: torch.dtype
     ) -> list[Detections] | None:
         """None if the heads held NaN or infinity, so that a detection may be missing."""
-        batch.wait_for_upload()
+        batch.wait_for_upload(self.engine.device)
         slots, first = first_slots(self._limit), None
         if self.engine.has_graphs and forward.recordable:
             heads, first = self._through_graph(batch, size, record, forward, dtype, slots)
@@ -163,7 +185,7 @@ class Predictor:
         def with_slots(count: int) -> tuple[list[Detections] | None, bool]:
             padded = first if first and count == slots else None
             padded = padded or to_host(
-                self._decode(heads, self._settings(count), batch.content, self._mask)
+                self._decode(heads, batch, self._settings(count), batch.content, self._mask)
             )
             if self.model.decoder.network_numbers_classes:
                 check_class_ids(padded, self.model.names)
@@ -172,7 +194,7 @@ class Predictor:
             pairs = zip(found or (), counts, strict=False)
             return found, any(used == count and len(x) < self._limit for x, used in pairs)
 
-        found = until_room(with_slots, slots, MAX_SCORES)
+        found = until_room(with_slots, slots, self._most)
         return found and [x if len(x) <= self._limit else x[: self._limit] for x in found]
 
     def _through_graph(
@@ -192,21 +214,25 @@ class Predictor:
             assert source is not None
             heads = forward.run(batch.render(source, dtype, forward.padded_channels))
             live = LiveSettings.of(settings, thresholds)
-            return [pack(self._decode(heads, live, content, mask)), *heads]
+            return [pack(self._decode(heads, batch, live, content, mask)), *heads]
 
         thresholds = self.engine.constant(settings.conf, settings.overlap_limit)
         inputs = *batch.padded_inputs(size), self._mask, thresholds
-        packed, *heads = self.engine.run_graph((dtype, slots), work, inputs, record)
+        packed, *heads = self.engine.run_graph(
+            (dtype, slots, batch.input_size), work, inputs, record
+        )
         return [x[:count] for x in heads] if size > count else heads, unpack(packed)
 
     def _decode(
         self,
         heads: Sequence[Tensor],
+        batch: Batch,
         settings: NmsSettings,
         content: Tensor | None,
         mask: Tensor | None,
     ) -> PaddedDetections:
-        size, backend = self.model.input.size, self.engine.backend
+        size, backend = batch.input_size, self.engine.backend
+        assert size
         return self.model.decoder.detect(heads, size, settings, content, mask, backend)
 
     def _settings(self, slots: int) -> NmsSettings:

@@ -57,12 +57,20 @@ class Batch(NamedTuple):
     """
     sizes: list[tuple[int, int]]
     """Each picture's own (height, width)."""
+    input_size: tuple[int, int] | None
+    """None if the pictures need several. `source` then numbers the `Staged` ones that are kept."""
     content: Tensor | None
     """Where each letterboxed picture lies in the input, as `yolo_detect` takes it."""
     kept: Sequence[Any] = ()
-    """The memory that a table points to, or the `Staged` pictures that are yet to be tiled."""
+    """The memory that a table points to, or the `Staged` pictures that are not yet batched."""
     uploaded: torch.cuda.Event | None = None
     """Marks the end of the upload, if that runs on a stream of its own."""
+
+    @staticmethod
+    def unmade(staged: Sequence[Staged]) -> "Batch":
+        """Pictures that have to be sorted or cut before they can be batched."""
+        numbers, sizes = torch.arange(len(staged), device="cpu"), [x.size for x in staged]
+        return Batch(numbers, lambda x, *_: x, sizes, None, None, staged)
 
     def pixels(self, dtype: torch.dtype = torch.float32) -> Tensor:
         return self.render(self.source, dtype, None)
@@ -82,10 +90,10 @@ class Batch(NamedTuple):
 
         return padded(self.source), None if self.content is None else padded(self.content)
 
-    def wait_for_upload(self) -> None:
+    def wait_for_upload(self, device: torch.device) -> None:
         """Make the device's current stream wait. The host does not."""
         if self.uploaded is not None:
-            self.uploaded.wait(torch.cuda.current_stream(self.source.device))
+            self.uploaded.wait(torch.cuda.current_stream(device))
 
 
 class Stager:
@@ -94,20 +102,23 @@ class Stager:
     def __init__(self, form: InputFormat, device: torch.device, backend: Backend) -> None:
         self._form, self._device, self._backend = form, device, backend
 
+    def form_for(self, shown: tuple[int, int]) -> InputFormat:
+        """The input that a picture of this size gets. A batch's pictures must all get the same."""
+        return _for_picture(self._form, shown) if self._form.stride else self._form
+
     def stage(self, picture: Source) -> Staged:
         """An array is resized now. That is quicker than copying it whole, and frees its memory."""
-        form = self._form
-        if form.channels not in (1, 3):
+        shown = shown_size(picture.size, aspect := picture.pixel_aspect)
+        if (form := self.form_for(shown)).channels not in (1, 3):
             raise FastdetError(
                 f"images need a network with 1 or 3 channels, and this one has {form.channels}. "
                 "Build its input yourself, and call `decode`"
             )
-        aspect = picture.pixel_aspect
         staged = partial(Staged, size=picture.size, pixel_aspect=aspect)
         if isinstance(picture, YuvPlanes):
             return staged(self._keep_planes(picture))
         pixels = picture.pixels
-        size, kept_size = _staged_sizes(shown_size(picture.size, aspect), form)
+        size, kept_size = _staged_sizes(shown, form)
         # The kernel would take a tensor's pixels for square ones.
         in_floats = form.float_resize or (aspect != 1 and isinstance(pixels, Tensor))
         if in_floats and pixels.dtype in (np.uint8, torch.uint8):
@@ -131,19 +142,19 @@ class Stager:
 
     def batch(self, staged: Sequence[Staged]) -> Batch:
         sizes, pictures = [picture.size for picture in staged], list(staged)
-        content = self._content(staged)
-        if not (self._form.style.planar and self._device.type == "cpu"):
-            return Batch(self._pixels(pictures), lambda x, dtype, _: x.to(dtype), sizes, content)
+        form = self.form_for(staged[0].shown_size)
+        rest = sizes, form.size, self._content(staged, form)
+        if not (form.style.planar and self._device.type == "cpu"):
+            return Batch(self._pixels(pictures, form), lambda x, dtype, _: x.to(dtype), *rest)
 
         # ONNX Runtime reads this input in place. A lane that makes its own part finds it in its
         # cache and reuses the memory, where batches that wait in a queue each need fresh pages.
         def render(numbers: Tensor, dtype: torch.dtype, _: int | None) -> Tensor:
-            return self._pixels([pictures[number] for number in numbers.tolist()]).to(dtype)
+            return self._pixels([pictures[number] for number in numbers.tolist()], form).to(dtype)
 
-        return Batch(torch.arange(len(pictures), device="cpu"), render, sizes, content)
+        return Batch(torch.arange(len(pictures), device="cpu"), render, *rest)
 
-    def _pixels(self, staged: Sequence[Staged]) -> Tensor:
-        form = self._form
+    def _pixels(self, staged: Sequence[Staged], form: InputFormat) -> Tensor:
         pixels = ops.preprocess(
             [picture.image for picture in staged], form.size, letterbox=form.letterbox,
             channels=form.channels, style=form.style, device=self._device, backend=self._backend,
@@ -163,12 +174,14 @@ class Stager:
     def _keep_array(self, pixels: np.ndarray) -> Any:
         return torch.from_numpy(pixels)
 
-    def _content(self, staged: Sequence[Staged]) -> Tensor | None:
-        form = self._form
+    def _content(self, staged: Sequence[Staged], form: InputFormat) -> Tensor | None:
         if not form.letterbox:
             return None
         areas = np.divide([_area(x.shown_size, form).content for x in staged], form.size[::-1] * 2)
         return torch.from_numpy(areas.astype(np.float32)).to(self._device)
+
+
+_for_picture = lru_cache(maxsize=64)(InputFormat.for_picture)
 
 
 @lru_cache(maxsize=64)

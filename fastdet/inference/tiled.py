@@ -5,8 +5,6 @@ from itertools import islice
 from threading import Lock
 from typing import TypeVar
 
-import torch
-
 from fastdet.detections import Detections
 from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
@@ -37,11 +35,10 @@ class TiledPredictor(Predictor):
     def batch(self, staged: Sequence[Staged]) -> Batch:
         whole = self._stager.whole
         pictures = self._with_room(lambda: [x._replace(image=whole(x.image)) for x in staged])
-        nothing = torch.empty(0, device=self.engine.device)
-        return Batch(nothing, lambda x, *_: x, [x.size for x in staged], None, pictures)
+        return Batch.unmade(pictures)
 
     def run(self, batch: Batch, record: When = "on repeat", pads: bool = False) -> list[Detections]:
-        batch.wait_for_upload()
+        batch.wait_for_upload(self.engine.device)
         layouts = [self._rects(picture) for picture in batch.kept]
         tiles = [(x, rect) for x, own in zip(batch.kept, layouts, strict=True) for rect in own]
         owners = [picture for picture, own in enumerate(layouts) for _ in own]

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from fastdet.options import Backend
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import PaddedDetections
-from fastdet_kernels.settings import NmsSettings
+from fastdet_kernels.settings import MAX_SCORES, NmsSettings
 
 
 class HeadDecoder(ABC):
@@ -20,11 +20,13 @@ class HeadDecoder(ABC):
         spec: The description of the heads that the family's ops take.
         nms_rules: The fields of `NmsSettings` that belong to the model. They come before a call's.
         network_numbers_classes: Class ids are values in the heads, so they may exceed the names.
+        most_detections: The model keeps no more for one image, whatever a call asks for.
     """
 
     spec: Any
     nms_rules: Mapping[str, Any]
     network_numbers_classes = False
+    most_detections: int = MAX_SCORES
 
     def to(self, device: torch.device) -> Self:
         """The decoder, with any tensors that it holds on `device`."""

@@ -30,11 +30,11 @@ class GraphModule(nn.Module):
 
 def export_onnx(model: Model, path: StrPath) -> None:
     """Write a graph from "images" to "predictions" that does what `Detector.decode` does."""
-    if not (find_spec("onnx") and find_spec("onnxscript")):
-        raise FastdetError("exporting needs ONNX. Run: pip install onnx onnxscript")
+    if not find_spec("onnxscript"):
+        raise FastdetError("exporting needs ONNX Script. Run: pip install onnxscript")
     if Path(path).resolve() in [file.resolve() for file in model.files]:
         raise FastdetError(f"{path}: this is an input, so the export will not replace it")
-    if not isinstance(model.network, Graph):
+    if not isinstance(model.network, Graph) or "layout" in model.reading:
         raise FastdetError("only Darknet and SSD models can be exported")
     network, size = GraphModule(model.network), model.input.size
     example = torch.zeros(2, model.input.channels, *size)

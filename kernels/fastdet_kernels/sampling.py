@@ -22,7 +22,7 @@ _ALREADY_RGB = (
 )
 
 
-Placement = Literal["darknet", "centre", "corner"]
+Placement = Literal["darknet", "centre", "corner", "snug"]
 
 
 class InputStyle(NamedTuple):
@@ -31,6 +31,7 @@ class InputStyle(NamedTuple):
     placement: Placement = "darknet"
     """Where a letterboxed image lies. "darknet" truncates its size and centres it. "centre" rounds
     its size, as Ultralytics does. "corner" truncates it and starts at the top left, as YOLOX does.
+    "snug" is "centre" on a canvas that was cut down to the image's rounded size, or near it.
     """
     fill: float = 127.5
     """The grey around a letterboxed image, from 0 to 255."""
@@ -109,6 +110,11 @@ def area_of(
         # Darknet rounds the top and left down to place the image, but not to map boxes back.
         return Area((int(top), int(left)), (rows, columns), (left, top, columns, rows))
     scale = min(canvas[0] / image[0], canvas[1] / image[1])
+    larger = max(canvas[0] / image[0], canvas[1] / image[1])
+    if placement == "snug" and all(
+        round(x * larger) <= y for x, y in zip(image, canvas, strict=True)
+    ):
+        scale = larger
     height, width = image[0] * scale, image[1] * scale
     if placement == "corner":
         return Area((0, 0), (max(1, int(height)), max(1, int(width))), (0, 0, width, height))

@@ -1,5 +1,6 @@
 """The CPU's kernels and their planner against plain PyTorch, at each width of vector."""
 
+import math
 import os
 import platform
 import subprocess
@@ -175,7 +176,7 @@ def test_any_graph_gives_one_result_however_it_is_cut(run, monkeypatch, seed, ca
 def test_attention(run, groups, keys, values, size):
     channels = groups * (2 * keys + values)
     graph, x = (
-        graph_of(channels, (nodes.Attention(groups, keys), (IMAGE,))),
+        graph_of(channels, (nodes.Attention(groups, keys, math.gcd(4, math.prod(size))), (IMAGE,))),
         noise(2, channels, *size),
     )
     [found] = run(graph, 3 * x)

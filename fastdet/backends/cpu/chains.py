@@ -124,7 +124,7 @@ class Chain:
         return max(1, round(bands / unit)) * unit
 
     def _cuts_of_an_image(self) -> list[Span]:
-        # An even number of rows, so that a band after a 2x2 pool is whole Winograd blocks before it.
+        # Two rows after a 2x2 pool are one whole Winograd block before it.
         unit = 2 if any(x.block > 1 for x in self.passes[:-1]) else 1
         count = self._shared_evenly(self._bands_in_an_image() * self.images)
         cuts = _even_cuts(math.ceil(self._rows / unit), math.ceil(count / self.images))

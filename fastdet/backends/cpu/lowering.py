@@ -142,9 +142,11 @@ class _Lowering:
             case nodes.Normalise(scales, epsilon):
                 scaled = per_channel(scales)
                 return [Pass(Kind.NORMALISE, sources[0], target, cells, scaled, factor=epsilon)]
-            case nodes.Attention(groups, key_channels):
+            case nodes.Attention(groups, key_channels, areas):
                 read, written = sources[0].channels // groups, target.channels // groups
-                attend = partial(Pass, Kind.ATTENTION, windows=cells, factor=key_channels**-0.5)
+                attend = partial(
+                    Pass, Kind.ATTENTION, windows=cells, grain=areas, factor=key_channels**-0.5
+                )
                 return [
                     attend(sources[0].part(x * read, read), target.part(x * written, written))
                     for x in range(groups)
@@ -186,7 +188,7 @@ class _Lowering:
             marks = marking[-1].target
             if conv.block > 1 or windows != _cells(conv.target):
                 read, own = windows._replace(rows=conv.windows.rows), _marks(conv.windows)
-                marking.append(Pass(Kind.MARK_INPUTS, marks, own, read, marked_block=conv.block))
+                marking.append(Pass(Kind.MARK_INPUTS, marks, own, read, grain=conv.block))
             marked.insert(0, replace(conv, marks=marking[-1].target))
             windows = conv.windows
         return [*marking, *marked]

@@ -68,8 +68,7 @@ class Pass:
     panel: int = PANEL
     residual: Place | None = None
     marks: Place | None = None
-    marked_block: int = 1
-    """For a pass that writes marks: the cells along each side of what one mark stands for."""
+    grain: int = 1
 
     @property
     def inputs(self) -> list[Place]:

@@ -1,4 +1,4 @@
-"""Running a graph on the CPU's kernels: a plan for each shape of batch, and arenas to run them in."""
+"""Running a graph on the CPU's kernels, with a plan for each shape of batch."""
 
 import math
 from collections.abc import Sequence

@@ -102,7 +102,7 @@ class StageMaker:
             grid(x.source), grid(x.target), grid(x.residual), grid(x.marks), x.windows,
             weights=address(FLOOR, 0) if x.kind is Kind.MARK_PASSING else weights, bias=bias,
             zeros=zeros, workspace=address(SCRATCH, used), kind=x.kind, channels=channels,
-            filters=filters, panel=x.panel, block=x.marked_block, curve=x.curve,
+            filters=filters, panel=x.panel, grain=x.grain, curve=x.curve,
             factor=_bits(x.factor), chunk=chunk, first_row=rows[0], last_row=rows[1],
             same_input=False,
         )  # fmt: skip

@@ -11,12 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fastdet.backends import prepare
+from fastdet.backends import prepare, runner_for
 from fastdet.inference.engine.cuda import Recorder
 from fastdet.inference.engine.devices import DTYPES, one_line
 from fastdet.inference.engine.graphs import Graphs, When, Work
 from fastdet.inference.preprocess import Stager
-from fastdet.models.model import Model
+from fastdet.models.model import InputFormat, Model
 from fastdet.models.network import Forward
 from fastdet.ops.backends import uses_triton
 from fastdet.options import Backend, Precision
@@ -68,6 +68,11 @@ class Engine:
             openmp.survive_forks()
 
     @property
+    def runner(self) -> str:
+        """What runs the network, if that is a graph."""
+        return runner_for(self.device, self._dtypes[0], self._triton)
+
+    @property
     def has_graphs(self) -> bool:
         return self._graphs is not None and self._graphs.can_record
 
@@ -90,12 +95,12 @@ class Engine:
         """Whether the network runs on the CPU's own kernels, with no Python between its layers."""
         return self.on_cpu and self.forward(self._dtypes[0]).compiled
 
-    def new_stager(self) -> Stager:
+    def new_stager(self, form: InputFormat) -> Stager:
         if not self._triton:
-            return Stager(self.model.input, self.device, self.backend)
+            return Stager(form, self.device, self.backend)
         from fastdet.inference.pinned import PinnedStager
 
-        return PinnedStager(self.model.input, self.device, self.backend)
+        return PinnedStager(form, self.device, self.backend)
 
     def forward(self, dtype: torch.dtype) -> Forward:
         with self._preparing:

@@ -1,16 +1,19 @@
-"""From a module to a model: a copy, one trial run, and the layout of what that gives."""
+"""From a module to a model: lowered to our graph where it can be, and else a copy in PyTorch."""
 
 from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 
 import torch
 from torch import Tensor, nn
 
+from fastdet.models.importer import NotLowered
 from fastdet.models.model import Model
 from fastdet.models.module.network import ModuleNetwork, copy_of, outputs_of
+from fastdet.models.module.tracing import lower_module
 from fastdet.models.names import Names, stored_names
 from fastdet.models.rows import Evidence, recognise
-from fastdet.models.rows.recognition import check_task, trial_input
+from fastdet.models.rows.recognition import check_task, refuse_rect, trial_input
 from fastdet.options import Layout
 from fastdet_kernels.errors import FastdetError
 
@@ -20,6 +23,7 @@ def load_module(
     names: Names,
     size: tuple[int, int] | None,
     layout: Layout | None,
+    rect: bool | None,
     device: torch.device,
 ) -> Model:
     module = _unwrapped(model)
@@ -43,8 +47,12 @@ def load_module(
         ) from error
     evidence = Evidence(origin, shape, outputs, stored_names(getattr(module, "names", None)))
     found = recognise(evidence, layout, names)
+    try:
+        return lower_module(own, shape, found.output).model(evidence, found.name, names, rect, True)
+    except NotLowered as error:
+        refuse_rect(origin, rect, reason := str(error))
     network = ModuleNetwork(own, shape, found.output, planar)
-    return found.model(network, planar)
+    return replace(found.model(network, planar), not_lowered=f"PyTorch, because {reason}")
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:

@@ -1,4 +1,4 @@
-"""Reading an ONNX file and its external data into bytes, so that ONNX Runtime opens no file."""
+"""Reading an ONNX file and its external data into memory, so that ONNX Runtime opens no file."""
 
 import os
 from collections.abc import Iterator
@@ -12,8 +12,8 @@ MOST_BYTES = 2**31 - 2**24  # Protocol Buffers stop at 2 GiB.
 
 
 class OnnxFile(NamedTuple):
-    content: bytes
-    """The model, with all of its tensors inside."""
+    model: Any
+    """The `onnx.ModelProto`, with all of its tensors inside."""
     files: tuple[Path, ...]
     metadata: dict[str, str]
 
@@ -50,8 +50,7 @@ def read_onnx(path: Path) -> OnnxFile:
             part.ClearField("data_location")
             data_files[data_file] = None
     metadata = {entry.key: str(entry.value) for entry in model.metadata_props}
-    content = model.SerializeToString() if data_files else content
-    return OnnxFile(content, (path, *data_files), metadata)
+    return OnnxFile(model, (path, *data_files), metadata)
 
 
 def _check_size(path: Path, total: int) -> None:

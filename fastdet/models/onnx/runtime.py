@@ -27,11 +27,11 @@ _FOR_A_GPU = (
 )
 
 
-def onnx_runtime() -> Any:
+def onnx_runtime(needed_by: str = "This model needs") -> Any:
     """The library, with its telemetry off."""
-    if not (find_spec("onnxruntime") and find_spec("onnx")):
+    if not find_spec("onnxruntime"):
         package = "onnxruntime-gpu" if torch.cuda.is_available() else "onnxruntime"
-        raise FastdetError(f"ONNX models need ONNX Runtime. Run: pip install onnx {package}")
+        raise FastdetError(f"{needed_by} ONNX Runtime. Run: pip install {package}")
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # The call below comes too late for its first event.
     import onnxruntime
 

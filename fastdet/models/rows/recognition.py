@@ -1,5 +1,6 @@
 """Telling a table's layout and classes from its shape, its metadata and one trial run."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import NamedTuple, get_args
 import torch
 from torch import Tensor
 
+from fastdet.graph.graph import Graph
 from fastdet.models.model import InputFormat, Model
 from fastdet.models.names import Names, class_names
 from fastdet.models.network import Network
@@ -52,7 +54,7 @@ class Recognised(NamedTuple):
     """Which of the network's outputs is the table."""
     shape: tuple[int, int, int]
 
-    def model(self, network: Network, planar: bool, files: tuple[Path, ...] = ()) -> Model:
+    def model(self, network: Graph | Network, planar: bool, files: tuple[Path, ...] = ()) -> Model:
         """With `planar`, the network is given its input a channel at a time."""
         channels, height, width = self.shape
         style = self.layout.style._replace(planar=planar)
@@ -70,11 +72,23 @@ class Recognised(NamedTuple):
 
 def trial_input(origin: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
     """A batch of blank pictures."""
-    if min(shape) < 1 or shape[0] * shape[1] * shape[2] * shape[3] > MOST_INPUT_VALUES:
+    check_input_shape(origin, shape)
+    return torch.full(shape, 0.5, dtype=dtype, device="cpu")
+
+
+def check_input_shape(origin: str, shape: tuple[int, ...]) -> None:
+    if min(shape) < 1 or math.prod(shape) > MOST_INPUT_VALUES:
         raise FastdetError(
             f"{origin}: expected an input of 1 to {MOST_INPUT_VALUES:,} values, got {list(shape)}"
         )
-    return torch.full(shape, 0.5, dtype=dtype, device="cpu")
+
+
+def refuse_rect(origin: str, rect: bool | None, not_lowered: str) -> None:
+    if rect:
+        raise FastdetError(
+            f"{origin}: rect needs a model that runs on fastdet's own graph. This one does not, "
+            f"because {not_lowered}"
+        )
 
 
 def check_task(origin: str, task: str | None) -> None:

@@ -1,6 +1,6 @@
 """One group of scaled dot-product attention, as two matrix multiplications around a softmax.
 
-A source cell holds a query, a key and a value. An image's keys and values are packed as a
+A source cell holds a query, a key and a value. An area's keys and values are packed as a
 convolution's weights would be, and its queries go through them a chunk at a time.
 """
 
@@ -38,9 +38,12 @@ def workspace_sizes(cells: Count, chunk: Count, channels: Count, values: Count) 
 
 @subroutine
 def attention(band: Band) -> None:
-    """`band.factor` scales the products of queries and keys."""
-    height, columns = band.source.height, band.source.width
-    cells, depth = height * columns, (band.channels - band.filters) // 2
+    """`band.factor` scales the products of queries and keys. An image has `band.grain` areas."""
+    start, stop = (row * band.source.width for row in (band.first_row, band.last_row))
+    cells, depth = (
+        band.source.height * band.source.width // band.grain,
+        (band.channels - band.filters) // 2,
+    )
     lanes, width = whole_vectors(cells), whole_vectors(band.filters)
     sizes = workspace_sizes(cells, band.chunk, band.channels, band.filters)
     *tables, keys, values, first_scores, scores, mixed = parts_of(band.workspace, sizes)
@@ -71,10 +74,10 @@ def attention(band: Band) -> None:
         first_scores[lane] = as_vector(0)
     for lane in loop(cells, lanes):
         first_scores.set_one(lane, as_vector(_NO_SCORE))
-    for image in loop(band.first_row // height, (band.last_row - 1) // height + 1):
-        pack(image * cells)
-        end = least(band.last_row * columns, (image + 1) * cells)
-        for first in loop(greatest(band.first_row * columns, image * cells), end, band.chunk):
+    for origin in loop(start // cells * cells, stop, cells):
+        pack(origin)
+        end = least(stop, origin + cells)
+        for first in loop(greatest(start, origin), end, band.chunk):
             count = least(end - first, band.chunk)
             for row in loop(0, count):
                 queries[row] = cell_of(band.source, first + row).address

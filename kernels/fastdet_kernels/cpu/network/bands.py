@@ -107,8 +107,8 @@ class Band(NamedTuple):
     filters: Count
     panel: Count
     """The number of filters in each panel of the weights."""
-    block: Count
-    """The cells along each side of one window's output."""
+    grain: Count
+    """For marks, the cells along each side of what one stands for. For attention, the areas."""
     curve: Count
     factor: Count
     """The bits of a float: the slope of a leaky activation, or the scale of a copy."""

@@ -35,16 +35,16 @@ def mark_passing(band: Band) -> None:
 
 @subroutine
 def mark_inputs(band: Band) -> None:
-    """Mark a layer's blocks of `band.block` cells a side, if a marked window of the next reads them.
+    """Mark the blocks of a layer that a marked window of the next layer reads.
 
     The source holds that next layer's marks, and `band.windows` has its size, stride and padding.
     """
     marks, windows, own = band.source, band.windows, band.target
 
     def readers(block: Int, stride: Count, padding: Count, count: Count) -> tuple[Int, Int]:
-        first_cell, reach = block * band.block + padding, (windows.size - 1) * windows.dilation
+        first_cell, reach = block * band.grain + padding, (windows.size - 1) * windows.dilation
         first = (greatest(first_cell - reach, 0) + stride - 1) // stride
-        return first, least((first_cell + band.block - 1) // stride + 1, count)
+        return first, least((first_cell + band.grain - 1) // stride + 1, count)
 
     for row in loop(band.first_row, band.last_row):
         rows = readers(row % own.height, windows.stride_y, windows.top, marks.height)

@@ -1,0 +1,71 @@
+"""Telling which of our nodes a run of reshapes and products inside a network amounts to."""
+
+import math
+from dataclasses import replace
+from itertools import groupby, product
+
+import numpy as np
+import torch
+
+from fastdet.graph.nodes import Add, Attention, Convolution, Join, Slice, Window
+from fastdet.models.importer.probing import Probed, Prober
+
+_AREAS = 1, 4  # YOLO12 attends within quarters of its larger grid.
+
+
+def as_step(prober: Prober, probed: Probed) -> int | None:
+    """A new step that gives what the probe saw: some channels, attention, or a sum."""
+    builder, values, (first, *others) = prober.builder, probed.values, sorted(probed.steps)
+    inputs = [prober.made_up(x) for x in (first, *others)]
+    if values.ndim != 4 or any(x.shape[2:] != values.shape[2:] for x in inputs):
+        return None
+    if others:
+        is_sum = len({x.shape for x in inputs}) == 1 and prober.agree(values, sum(inputs))
+        return builder.add(Add(), first, *others) if is_sum else None
+    if (channels := _channels_taken(values, inputs[0])) is not None:
+        runs = [
+            [x for _, x in run] for _, run in groupby(enumerate(channels), lambda x: x[1] - x[0])
+        ]
+        return builder.add(Join(), *(builder.add(Slice(x[0], x[-1] + 1), first) for x in runs))
+    keys = (inputs[0].shape[1] - values.shape[1]) // 2
+    for areas, groups in product(_AREAS, range(1, keys + 1)):
+        fits = (
+            keys % groups == inputs[0].shape[1] % groups == math.prod(values.shape[2:]) % areas == 0
+        )
+        node = Attention(groups, keys // groups, areas)
+        if fits and prober.agree(values[:1], node.run(torch.from_numpy(inputs[0][:1])), scale=5):
+            return builder.add(node, first)
+    return None
+
+
+def after_space_to_depth(prober: Prober, probed: Probed, conv: Convolution) -> int | None:
+    """A new step for `conv`, if the probe saw 2x2 cells move into channels, as YOLOX begins.
+
+    The two together are one convolution of twice the size and stride.
+    """
+    (source, *others), (size, stride, padding, dilation) = probed.steps, conv.window
+    whole = prober.made_up(source)
+    if others or (conv.groups, dilation) != (1, 1) or whole.shape[2] % 2 or whole.shape[3] % 2:
+        return None
+    corners = list(product((0, 1), repeat=2))
+    moved = np.concatenate([whole[..., y::2, x::2] for y, x in corners], 1)
+    if (taken := _channels_taken(probed.values, moved)) is None or len(taken) != conv.kernel.shape[
+        1
+    ]:
+        return None
+    kernel = conv.kernel.new_zeros(len(conv.kernel), whole.shape[1], 2 * size, 2 * size)
+    for own, (corner, channel) in enumerate(divmod(x, whole.shape[1]) for x in taken):
+        y, x = corners[corner]
+        kernel[:, channel, y::2, x::2] += conv.kernel[:, own]
+    top, left, bottom, right = (2 * x for x in padding)
+    window = Window(2 * size, (2 * stride[0], 2 * stride[1]), (top, left, bottom, right))
+    return prober.builder.add(replace(conv, kernel=kernel, window=window), source)
+
+
+def _channels_taken(values: np.ndarray, source: np.ndarray) -> list[int] | None:
+    """For each channel of `values`, the channel of `source` that it equals, if all have one."""
+    if values.ndim != 4 or values.shape[2:] != source.shape[2:] or len(values) != len(source):
+        return None
+    by_start = {x.flat[:4].tobytes(): index for index, x in enumerate(source[0])}
+    taken = [by_start.get(x.flat[:4].tobytes(), 0) for x in values[0]]
+    return taken if np.array_equal(values, source[:, taken]) else None
