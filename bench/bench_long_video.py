@@ -11,7 +11,7 @@ from bench.inputs import DEVICE, TRAINED
 from bench.models import model_file
 from bench.scratch import made_once
 from bench.videos import command, decode_only, encode, street_frames
-from fastdet.jobs.records import read_records
+from fastdet.store.records import read_records
 
 FULL_HD, FPS = (1920, 1080), 25
 GROUP = 47  # Frames between keyframes: just under 2 s, and out of step with the frames taken.

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
     from fastdet.detector import Detector
     from fastdet.evaluation import Evaluation, evaluate
     from fastdet.loading import load
-    from fastdet.report.reading import SavedFrame, read
+    from fastdet.store.reading import SavedFrame, read
     from fastdet.streams.video_frames import VideoFrame
 
 __all__ = [
@@ -34,12 +34,12 @@ _HOMES = {
     "Detections": "detections",
     "Detector": "detector",
     "Evaluation": "evaluation",
-    "SavedFrame": "report.reading",
+    "SavedFrame": "store.reading",
     "VideoFrame": "streams.video_frames",
     "accelerate": "compat.torchvision",
     "evaluate": "evaluation",
     "load": "loading",
-    "read": "report.reading",
+    "read": "store.reading",
 }
 
 

@@ -5,7 +5,7 @@ import hashlib
 import os
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from os import PathLike
 from pathlib import Path
@@ -23,6 +23,16 @@ _STAND_INS = {
         "this is a web page. Download the file itself, through the page's raw or download link"
     ),
 }
+
+
+class SourceError(FastdetError):
+    """One input's failure. Its arguments are the message and the input."""
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+Report = Callable[[SourceError], None]
 
 
 @contextmanager
@@ -132,3 +142,8 @@ def read_text(path: Path, max_mib: int) -> str:
 def is_disk_full(error: FastdetError) -> bool:
     """Whether `naming` raised `error` for a lack of space or quota."""
     return getattr(error.__cause__, "errno", None) in (errno.ENOSPC, errno.EDQUOT)
+
+
+def absolute(path: Path) -> Path:
+    # Unlike `resolve`, this keeps the names of links.
+    return Path(os.path.abspath(path))  # noqa: PTH100

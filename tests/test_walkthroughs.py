@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from fastdet.cli import app
-from fastdet.jobs.records import read_records
+from fastdet.store.records import read_records
 from tests.compat.real_ultralytics import ABSENT, offline_ultralytics
 from tests.evaluation.datasets import write_darknet
 from tests.media.clips import write_clip

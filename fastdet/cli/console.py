@@ -13,9 +13,9 @@ from rich import progress
 from rich.console import Console
 
 from fastdet.addresses import without_secrets
-from fastdet.jobs.interrupts import Interrupted
-from fastdet.jobs.records import printable
-from fastdet.jobs.sources import SourceError
+from fastdet.files import SourceError
+from fastdet.interrupts import Interrupted
+from fastdet.wording import printable
 from fastdet_kernels.errors import FastdetError
 
 _SOME_FAILED, _WRONG_CALL, _PLUS_SIGNAL = 1, 2, 128

@@ -22,8 +22,8 @@ def demo(
         from fastdet.doctor.machine import kernels_name
         from fastdet.files import naming
         from fastdet.report.build import ReportOptions, build_report
-        from fastdet.report.saved import SavedResults
         from fastdet.report.selection import Selection
+        from fastdet.store.saved_results import SavedResults
 
         reporter.say("Making a video, and compiling the kernels if this is their first run")
         detector, clip = fastdet.load("markers", device=device), out / "markers.mp4"

@@ -110,9 +110,9 @@ def convert(
     from fastdet.cli.console import Reporter
 
     with Reporter() as reporter:
-        from fastdet.jobs.exports import check_installed
         from fastdet.report.convert import Converter, check_has_pictures
-        from fastdet.report.folder import writing_alone
+        from fastdet.report.destination import writing_alone
+        from fastdet.store.exports import check_installed
 
         check_installed(format or "jsonl")
         selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone, rate)
@@ -141,8 +141,8 @@ def _select(
     excluded_zones: list[str] | None,
     rate: float | None,
 ) -> "Selection":
-    from fastdet.report.saved import SavedResults
     from fastdet.report.selection import Selection
+    from fastdet.store.saved_results import SavedResults
 
     inside = [_polygon(text, "--zone") for text in zones or ()]
     outside = [_polygon(text, "--exclude-zone") for text in excluded_zones or ()]

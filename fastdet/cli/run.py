@@ -14,25 +14,25 @@ from fastdet.cli.console import Reporter, print_result
 from fastdet.cli.summary import so_far, summary
 from fastdet.detector import Detector
 from fastdet.inference.engine.devices import choose_precision, listed_device
+from fastdet.interrupts import deferred_signals
 from fastdet.jobs import cluster
+from fastdet.jobs.claims import Leftovers, OutputFolder
 from fastdet.jobs.devices import run_on_devices
-from fastdet.jobs.exports import check_installed
-from fastdet.jobs.folder import Leftovers, OutputFolder
-from fastdet.jobs.formats import as_text, with_file_name
-from fastdet.jobs.interrupts import deferred_signals
-from fastdet.jobs.ledger import LEDGER
-from fastdet.jobs.live import live_sources
+from fastdet.jobs.feed_writer import live_sources
+from fastdet.jobs.file_writers import saved_results
 from fastdet.jobs.parts import cut_videos, with_long_videos_cut
-from fastdet.jobs.results import DrawingOnly, MakeResults, Results
 from fastdet.jobs.runner import Runner, RunOptions
-from fastdet.jobs.saved import saved_results
 from fastdet.jobs.settings import settings_of
 from fastdet.jobs.shares import Job
 from fastdet.jobs.sources import Source, find_sources, inputs_at_risk
 from fastdet.jobs.tally import Tally
+from fastdet.jobs.writers import DrawingOnly, MakeResults, Results
 from fastdet.loading import load
 from fastdet.media.choice import FrameChoice
 from fastdet.options import DEFAULT_CONF, DEFAULT_IOU, DEFAULT_ROLL, DetectOptions, Format
+from fastdet.store.exports import check_installed
+from fastdet.store.formats import as_text, with_file_name
+from fastdet.store.ledger import LEDGER
 from fastdet.streams.feeds import Feed, is_feed, open_feeds
 from fastdet.threads.crew import usable_cores
 from fastdet_kernels.errors import FastdetError

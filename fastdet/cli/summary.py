@@ -4,7 +4,7 @@ from collections import Counter
 from pathlib import Path
 
 from fastdet.inference.tiles import shrinking_hint
-from fastdet.jobs.folder import Leftovers
+from fastdet.jobs.claims import Leftovers
 from fastdet.jobs.tally import Tally
 from fastdet.wording import counted
 

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
-from fastdet.jobs.paths import DRAWING
+from fastdet.store.paths import DRAWING
 from fastdet_kernels.errors import FastdetError
 
 IMAGE_FOLDERS = ("JPEGImages", "images")

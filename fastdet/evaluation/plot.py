@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fastdet.evaluation.scores import ClassScore
-from fastdet.jobs.records import printable
+from fastdet.wording import printable
 
 _COLUMNS, _PANEL, _SIDE, _MARGIN = 5, 200, 150, 36
 _STYLE = """

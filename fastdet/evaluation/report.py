@@ -15,9 +15,9 @@ from fastdet.evaluation.plot import precision_recall_svg
 from fastdet.evaluation.scores import Scores
 from fastdet.files import StrPath, naming, write_whole
 from fastdet.inference.tiles import shrinking_hint
-from fastdet.jobs.records import printable
 from fastdet.models.model import EvaluationSettings
 from fastdet.options import Metric
+from fastdet.wording import printable
 from fastdet_kernels.errors import FastdetError
 
 FORMAT_VERSION = 1

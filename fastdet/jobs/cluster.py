@@ -8,9 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastdet.jobs.interrupts import stop_if_interrupted
+from fastdet.files import Report
+from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.shares import Job, Share, ShareResult, Shares, run_share
-from fastdet.jobs.sources import Report, Source
+from fastdet.jobs.sources import Source
 from fastdet.jobs.tally import Tally
 from fastdet_kernels.errors import FastdetError
 

@@ -20,15 +20,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fastdet.files import naming, remove
-from fastdet.jobs.folder import OutputFolder
-from fastdet.jobs.interrupts import stop_if_interrupted
-from fastdet.jobs.journal import Journal
-from fastdet.jobs.ledger import SourceEntry
-from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, locked
-from fastdet.jobs.paths import output_path
-from fastdet.jobs.records import Record, RecordCounts
+from fastdet.interrupts import stop_if_interrupted
+from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.sources import Source
 from fastdet.media.choice import FrameChoice, Position
+from fastdet.store.journal import Journal
+from fastdet.store.ledger import SourceEntry
+from fastdet.store.locks import SECONDS_FOR_WORKERS_TO_LEAVE, locked
+from fastdet.store.paths import output_path
+from fastdet.store.records import Record, RecordCounts
 from fastdet.streams.pipeline import default_workers
 from fastdet.streams.stillness import WINDOW_SECONDS
 

@@ -4,18 +4,18 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from fastdet.files import is_disk_full
+from fastdet.files import Report, SourceError, is_disk_full
 from fastdet.inference.predictor import Predictor
-from fastdet.jobs.drawn import draw_record
-from fastdet.jobs.interrupts import stop_if_interrupted
-from fastdet.jobs.job_file import DrawingRoom, JobFile
-from fastdet.jobs.live import LiveSource
+from fastdet.interrupts import stop_if_interrupted
+from fastdet.jobs.decoding import DrawingRoom, JobFile
+from fastdet.jobs.feed_writer import LiveSource
 from fastdet.jobs.parts import Part
-from fastdet.jobs.records import Record, RecordCounts, make_records, still_record
-from fastdet.jobs.results import MakeResults
-from fastdet.jobs.sources import Report, Source, SourceError
+from fastdet.jobs.sources import Source
 from fastdet.jobs.tally import Tally
+from fastdet.jobs.writers import MakeResults
 from fastdet.media.choice import FrameChoice
+from fastdet.store.drawings import draw_record
+from fastdet.store.records import Record, RecordCounts, make_records, still_record
 from fastdet.streams.events import Begin, End, Event, Frame
 from fastdet.streams.feeds import prepare_feeds
 from fastdet.streams.files import damage_message

@@ -4,10 +4,10 @@ import hashlib
 from typing import Any
 
 from fastdet.files import naming
-from fastdet.jobs.ledger import digest_of
 from fastdet.media.choice import FrameChoice
 from fastdet.models.model import Model
 from fastdet.options import DetectOptions
+from fastdet.store.ledger import digest_of
 
 _OF_READING = "stride", "fps", "start", "end", "skip-still", "track", "range", "reduce-jpeg"
 

@@ -9,11 +9,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastdet.detector import Detector
-from fastdet.jobs.folder import OutputFolder
-from fastdet.jobs.interrupts import Interrupted, deferred_signals
+from fastdet.files import Report, SourceError
+from fastdet.interrupts import Interrupted, deferred_signals
+from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.parts import Part, with_long_videos_cut
 from fastdet.jobs.runner import Runner, RunOptions
-from fastdet.jobs.sources import Report, Source, SourceError
+from fastdet.jobs.sources import Source
 from fastdet.jobs.tally import Tally
 from fastdet.loading import load
 from fastdet.options import DetectOptions

@@ -4,30 +4,20 @@ import glob
 import os
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar
 
-from fastdet.files import listed_paths, naming
-from fastdet.jobs.own_files import OwnFiles
-from fastdet.jobs.paths import DRAWING
+from fastdet.files import Report, SourceError, absolute, listed_paths, naming
 from fastdet.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
+from fastdet.store.own_files import OwnFiles
+from fastdet.store.paths import DRAWING
 from fastdet_kernels.errors import FastdetError
 
 _RESULT = re.compile(r"(.*)\.(jsonl(\.partial)?|csv|parquet|(coco|darknet)\.json)", re.DOTALL)
-
-
-class SourceError(FastdetError):
-    """One input's failure. Its arguments are the message and the input."""
-
-    def __str__(self) -> str:
-        return str(self.args[0])
-
-
-Report = Callable[[SourceError], None]
 
 
 @dataclass(frozen=True)
@@ -174,11 +164,6 @@ def _is_result(path: Path) -> bool:
 
 def _source(path: Path, name: Path) -> Source:
     return Source(path, name, name.as_posix())
-
-
-def absolute(path: Path) -> Path:
-    # Unlike `resolve`, this keeps the names of links.
-    return Path(os.path.abspath(path))  # noqa: PTH100
 
 
 def _below_common_folder(paths: list[Path], *folders: Path) -> list[Source]:

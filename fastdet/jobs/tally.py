@@ -4,7 +4,7 @@ from dataclasses import astuple, dataclass, field
 from operator import add
 
 from fastdet.inference.predictor import Predictor
-from fastdet.jobs.records import RecordCounts
+from fastdet.store.records import RecordCounts
 from fastdet.streams.pipeline import Times
 
 # A model that waits for more of its time than this is not what holds the job back.

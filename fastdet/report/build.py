@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Protocol
 
 from fastdet.report import events, pictures
-from fastdet.report.file_names import distinct_names
-from fastdet.report.folder import ReportFolder, writing_alone
+from fastdet.report.destination import ReportFolder, writing_alone
 from fastdet.report.page import Page
+from fastdet.report.safe_names import distinct_names
 from fastdet.report.selection import Points, Selection
 from fastdet.report.tracks import Crossing, Track, find_tracks
 

@@ -11,15 +11,9 @@ from pathlib import Path
 import yaml
 
 from fastdet.files import naming, write_whole
-from fastdet.jobs import paths
-from fastdet.jobs.drawn import DrawnVideo, draw_record, save_drawn_image
-from fastdet.jobs.exports import export_frame_labels, export_table
-from fastdet.jobs.formats import COLUMNS, with_file_name, yolo_labels
-from fastdet.jobs.records import Record
 from fastdet.media.choice import FrameChoice
 from fastdet.options import Format
-from fastdet.report.file_names import safe_name
-from fastdet.report.folder import LOCK, ReportFolder
+from fastdet.report.destination import LOCK, ReportFolder
 from fastdet.report.pictures import (
     failing_alone,
     save_jpeg,
@@ -27,8 +21,14 @@ from fastdet.report.pictures import (
     why_no_pictures,
     with_pictures,
 )
-from fastdet.report.saved import SavedResults, SavedSource
+from fastdet.report.safe_names import safe_name
 from fastdet.report.selection import Selection
+from fastdet.store import paths
+from fastdet.store.drawings import DrawnVideo, draw_record, save_drawn_image
+from fastdet.store.exports import export_frame_labels, export_table
+from fastdet.store.formats import COLUMNS, with_file_name, yolo_labels
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet.written_paths import comparable
 from fastdet_kernels.errors import FastdetError
 

@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from fastdet.jobs.records import Record
 from fastdet.plain_data import Detection
 from fastdet.report.pace import marking_outages
-from fastdet.report.saved import SavedSource
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedSource
 
 COLUMNS = "source", "start", "end", "name", "score", "frame", "time", "count"
 _SLACK = 0.002  # Matroska rounds each time to a millisecond.

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from fastdet.jobs.records import Record
 from fastdet.plain_data import Detection
+from fastdet.store.records import Record
 
 # Boxes are widened by these shares before they are matched, since a fast one overlaps nothing.
 _MARGIN, _FAST_MARGIN = 0.5, 3.0

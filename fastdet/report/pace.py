@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, pairwise, tee
 from statistics import median_low
 
-from fastdet.jobs.records import Record
+from fastdet.store.records import Record
 
 LEAST_RATE = 5
 """Frames a second. With fewer, a tracker loses people who walk, and counts come out too low."""

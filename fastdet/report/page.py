@@ -16,9 +16,9 @@ import jinja2
 
 from fastdet.files import write_whole
 from fastdet.report.events import Event, Timeline
-from fastdet.report.saved import SavedSource
 from fastdet.report.selection import Points, Selection
 from fastdet.report.tracks import Track
+from fastdet.store.saved_results import SavedSource
 
 MOST_EVENTS = 50_000
 """On the page, which keeps those with the best scores. The totals and events.csv have all."""

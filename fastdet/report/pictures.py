@@ -14,15 +14,15 @@ import cv2
 import numpy as np
 
 from fastdet.files import is_disk_full, replacing, write_whole
-from fastdet.jobs.ledger import digest_of
-from fastdet.jobs.paths import with_ending
-from fastdet.jobs.records import Record
 from fastdet.media.choice import Position
+from fastdet.report.destination import ReportFolder
 from fastdet.report.events import Event
-from fastdet.report.file_names import distinct_names
-from fastdet.report.folder import ReportFolder
 from fastdet.report.rates import RetimedSource
-from fastdet.report.saved import SavedResults, SavedSource
+from fastdet.report.safe_names import distinct_names
+from fastdet.store.ledger import digest_of
+from fastdet.store.paths import with_ending
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet_kernels.errors import FastdetError
 
 if TYPE_CHECKING:

@@ -3,8 +3,8 @@
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 
-from fastdet.jobs.records import Record
-from fastdet.report.saved import SavedResults, SavedSource
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet_kernels.errors import FastdetError
 
 ASK_FOR_RATE = (

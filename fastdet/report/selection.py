@@ -9,10 +9,10 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from fastdet.jobs.records import Record
 from fastdet.report.objects import one_box_each
 from fastdet.report.rates import ASK_FOR_RATE, RetimedSource, checking_rate
-from fastdet.report.saved import SavedResults, SavedSource
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet_kernels.errors import FastdetError
 
 Points = tuple[tuple[float, float], ...]

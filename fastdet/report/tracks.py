@@ -12,13 +12,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fastdet.jobs.records import Record
 from fastdet.report.crossings import find_crossings
 from fastdet.report.following import Trail, follow
 from fastdet.report.pace import LEAST_RATE, marking_sparse, steps_between
 from fastdet.report.rates import ASK_FOR_RATE, RetimedSource
-from fastdet.report.saved import SavedSource
 from fastdet.report.selection import Points, Selection, in_pixels
+from fastdet.store.records import Record
+from fastdet.store.saved_results import SavedSource
 from fastdet_kernels.errors import FastdetError
 
 _RATE_SAMPLE = 200

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 
 from fastdet.cli import app
 from fastdet.inference.predictor import Predictor
-from fastdet.jobs.journal import Journal
+from fastdet.store.journal import Journal
 from tests.media.clips import moving_square, played, write_clip
 from tests.models.builders import squares
 

@@ -4,7 +4,8 @@ from unittest import mock
 import av
 import pytest
 
-from fastdet.jobs import drawn, job_file
+from fastdet.jobs import decoding
+from fastdet.store import drawings
 from tests.cli.commands import counting_frames, interrupted_at, run, save, save_clip, shown
 from tests.media.clips import box_of, cut, played, texture, write_clip
 
@@ -42,7 +43,7 @@ def test_a_drawn_phone_video_is_not_turned_twice():
 
 
 def test_a_stopped_drawing_plays_and_is_continued(monkeypatch):
-    monkeypatch.setattr(drawn, "_PIECE_FRAMES", 25)
+    monkeypatch.setattr(drawings, "_PIECE_FRAMES", 25)
     run("in --out whole --draw --start 1")
     for frame, start in (40, 25), (95, 75):
         with interrupted_at(frame):
@@ -71,16 +72,16 @@ def test_drawing_can_be_added_to_finished_results_without_detection():
 
 
 def test_large_videos_take_turns_at_the_encoder(monkeypatch):
-    monkeypatch.setattr(job_file, "_MOST_DRAWN_PIXELS", 2 * 192 * 128)
+    monkeypatch.setattr(decoding, "_MOST_DRAWN_PIXELS", 2 * 192 * 128)
     for name in "bcde":
         save_clip(f"in/{name}.mp4", 60)
-    unfinished, write = [], drawn.DrawnVideo.write
+    unfinished, write = [], drawings.DrawnVideo.write
 
     def counting(*arguments):
         write(*arguments)
         unfinished.append(len(list(Path("out").glob("*.jsonl.partial"))))
 
-    monkeypatch.setattr(drawn.DrawnVideo, "write", counting)
+    monkeypatch.setattr(drawings.DrawnVideo, "write", counting)
     run("in --out out --draw --workers 6 --batch-size 2")
     assert len(unfinished) == 360
     assert max(unfinished) <= 2

@@ -10,9 +10,9 @@ from unittest import mock
 import pytest
 
 import fastdet
-from fastdet.jobs.journal import Journal
-from fastdet.jobs.records import json_line, read_records
 from fastdet.media.video import writer
+from fastdet.store.journal import Journal
+from fastdet.store.records import json_line, read_records
 from tests.cli.commands import COMMAND, records, run, save, stopped_after
 from tests.media.clips import played, write_clip
 from tests.models.builders import squares

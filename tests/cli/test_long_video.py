@@ -9,9 +9,10 @@ from unittest import mock
 
 import pytest
 
-from fastdet.jobs import drawn, parts, runner
-from fastdet.jobs.journal import Journal
-from fastdet.jobs.saved import _SavedPart
+from fastdet.jobs import parts, runner
+from fastdet.jobs.file_writers import _SavedPart
+from fastdet.store import drawings
+from fastdet.store.journal import Journal
 from tests.cli.commands import (
     contents,
     counting_frames,
@@ -33,7 +34,7 @@ COUNT, STAY = 200, 13
 def short_parts(workplace, monkeypatch):
     monkeypatch.setattr(parts, "_FEWEST_FRAMES", 10)
     monkeypatch.setattr(runner, "_CORES_PER_DECODER", 10**6)  # Only --workers leads to cuts.
-    monkeypatch.setattr(drawn, "_PIECE_FRAMES", 25)
+    monkeypatch.setattr(drawings, "_PIECE_FRAMES", 25)
 
 
 @pytest.fixture

@@ -12,8 +12,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from fastdet.jobs import locks
-from fastdet.jobs.journal import Journal
+from fastdet.store import locks
+from fastdet.store.journal import Journal
 from tests.cli.commands import (
     contents,
     counting_frames,
@@ -207,7 +207,7 @@ def test_damage_before_a_stop_is_remembered():
 
 
 def test_a_video_that_another_run_holds_is_left_alone(monkeypatch):
-    monkeypatch.setattr("fastdet.jobs.saved.SECONDS_FOR_WORKERS_TO_LEAVE", 0.1)
+    monkeypatch.setattr("fastdet.jobs.file_writers.SECONDS_FOR_WORKERS_TO_LEAVE", 0.1)
     with locks.locked(Path("out/.fastdet/sources/clip.mp4.json")):
         assert "another run is working" in run("in --out out", status=1).stderr
     assert files("out") == ["a.png.jsonl"]

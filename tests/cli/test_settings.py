@@ -4,10 +4,10 @@ import hashlib
 
 import fastdet
 from fastdet import catalogue
-from fastdet.jobs.ledger import digest_of
 from fastdet.jobs.settings import settings_of
 from fastdet.media.choice import FrameChoice
 from fastdet.options import DetectOptions
+from fastdet.store.ledger import digest_of
 from tests.models.builders import HEADER
 from tests.models.ssd_builders import save, ssd_state
 

@@ -11,8 +11,9 @@ from unittest import mock
 
 import pytest
 
+from fastdet import interrupts
 from fastdet.cli import run as command
-from fastdet.jobs import drawn, interrupts
+from fastdet.store import drawings
 from tests.cli.commands import run, save, save_clip, save_pages, saved, shown
 from tests.media.clips import played
 
@@ -50,7 +51,7 @@ def signalled(number=None, moment=None):
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet", "coco", "darknet", "yolo"])
 def test_wherever_signals_land_the_outputs_are_those_of_one_run(workplace, monkeypatch, kind):
-    monkeypatch.setattr(drawn, "_PIECE_FRAMES", 16)
+    monkeypatch.setattr(drawings, "_PIECE_FRAMES", 16)
     save("in/a.png", red=[(0, 0)])
     save_pages("in/pages.tif", 3)
     save_clip("in/clip.mp4", 40)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 from fastdet.report import build
 from fastdet.report.events import find_events
-from fastdet.report.saved import SavedSource
+from fastdet.store.saved_results import SavedSource
 from fastdet.written_paths import comparable
 from tests.cli.commands import contents, files, run, save, save_pages
 from tests.media.clips import played, write_clip

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
-from fastdet.jobs.paths import OWN_FILES
+from fastdet.store.paths import OWN_FILES
 
 
 class OwnFiles:

@@ -12,8 +12,8 @@ from pathlib import Path
 import filelock
 
 from fastdet.files import naming, write_whole
-from fastdet.jobs.interrupts import stop_if_interrupted
-from fastdet.jobs.ledger import LEDGER
+from fastdet.interrupts import stop_if_interrupted
+from fastdet.store.ledger import LEDGER
 from fastdet_kernels.errors import FastdetError
 
 SECONDS_FOR_WORKERS_TO_LEAVE = 20

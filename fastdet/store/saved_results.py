@@ -15,14 +15,13 @@ from typing import Any
 
 from fastdet import catalogue
 from fastdet.addresses import is_address
-from fastdet.files import naming, read_lines, read_text
-from fastdet.jobs import ledger
-from fastdet.jobs.fingerprint import Fingerprint
-from fastdet.jobs.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
-from fastdet.jobs.records import Record, is_whole_line, parse_record, read_records
-from fastdet.jobs.sources import Report, SourceError
-from fastdet.jobs.stored import Stored, stored_in, superseded
+from fastdet.files import Report, SourceError, naming, read_lines, read_text
 from fastdet.media.choice import FrameChoice
+from fastdet.store import ledger
+from fastdet.store.fingerprint import Fingerprint
+from fastdet.store.inventory import Stored, stored_in, superseded
+from fastdet.store.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
+from fastdet.store.records import Record, is_whole_line, parse_record, read_records
 from fastdet_kernels.errors import FastdetError
 
 _RUN_AGAIN = "Run `fastdet detect` on it again"

@@ -6,10 +6,10 @@ from itertools import chain, islice
 from pathlib import Path
 
 from fastdet.files import replacing
-from fastdet.jobs.formats import as_text, columns, rows, yolo_labels
-from fastdet.jobs.paths import with_ending
-from fastdet.jobs.records import Record
 from fastdet.options import Format
+from fastdet.store.formats import as_text, columns, rows, yolo_labels
+from fastdet.store.paths import with_ending
+from fastdet.store.records import Record
 from fastdet_kernels.errors import FastdetError
 
 _ROW_GROUP = 2**15

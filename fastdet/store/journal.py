@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from fastdet.files import naming
-from fastdet.jobs.paths import unfinished
-from fastdet.jobs.records import Record, is_whole_line, json_line, parse_record
+from fastdet.store.paths import unfinished
+from fastdet.store.records import Record, is_whole_line, json_line, parse_record
 from fastdet_kernels.errors import FastdetError
 
 _STILL_ENDING = b'"still": true}\n'

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 import numpy as np
 
 from fastdet.files import naming
-from fastdet.jobs.interrupts import stop_if_interrupted
+from fastdet.interrupts import stop_if_interrupted
 from fastdet.plain_data import Detection, not_empty, plain_detections
 from fastdet_kernels.errors import FastdetError
 
@@ -129,8 +129,3 @@ def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, Non
                     return
                 raise
             yield record
-
-
-def printable(text: str) -> str:
-    """`text` with its control characters spelled out, so that a terminal does not obey them."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -7,7 +7,7 @@ from functools import cached_property
 from pathlib import Path
 
 from fastdet.files import naming
-from fastdet.jobs.interrupts import stop_if_interrupted
+from fastdet.interrupts import stop_if_interrupted
 
 Identity = list[int | str]
 """A file's size, its modification time, and a digest of its two ends."""

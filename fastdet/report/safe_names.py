@@ -5,7 +5,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 
-from fastdet.jobs.ledger import digest_of
+from fastdet.store.ledger import digest_of
 from fastdet.written_paths import comparable
 
 _LONGEST_NAME = 48  # Characters, which take up to 4 bytes each.

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fastdet.detections import Detections
 from fastdet.files import StrPath
-from fastdet.report.saved import SavedResults
+from fastdet.store.saved_results import SavedResults
 
 
 @dataclass(frozen=True)

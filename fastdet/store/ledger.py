@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from fastdet.files import naming, write_whole
-from fastdet.jobs.fingerprint import Identity
 from fastdet.options import Format
+from fastdet.store.fingerprint import Identity
 from fastdet_kernels.errors import FastdetError
 
 FORMAT_VERSION = 2

@@ -3,10 +3,10 @@
 import threading
 from contextlib import closing
 
-from fastdet.jobs.live import LiveSource
-from fastdet.jobs.records import Record
-from fastdet.jobs.results import Results
+from fastdet.jobs.feed_writer import LiveSource
+from fastdet.jobs.writers import Results
 from fastdet.media.choice import FrameChoice
+from fastdet.store.records import Record
 from fastdet.streams.events import Begin, Event, Frame, FrameSource
 from fastdet.streams.feeds import Feed
 from fastdet.streams.files import ImageFile, VideoFile

@@ -7,20 +7,20 @@ from pathlib import Path
 import numpy as np
 
 from fastdet.files import naming, remove, write_whole
-from fastdet.jobs import paths
-from fastdet.jobs.drawn import DrawnVideo, pieces_of, remove_pieces, save_drawn_image
-from fastdet.jobs.exports import export_frame_labels
-from fastdet.jobs.folder import OutputFolder
-from fastdet.jobs.formats import with_file_name, yolo_labels
-from fastdet.jobs.journal import Journal
-from fastdet.jobs.ledger import SourceEntry
-from fastdet.jobs.live import LiveSource, SavedFeed
-from fastdet.jobs.locks import SECONDS_FOR_WORKERS_TO_LEAVE, Busy, locked
+from fastdet.jobs.claims import OutputFolder
+from fastdet.jobs.feed_writer import LiveSource, SavedFeed
 from fastdet.jobs.parts import Part, is_complete, join_parts
-from fastdet.jobs.records import Record, json_line, read_records
-from fastdet.jobs.results import Results
 from fastdet.jobs.sources import Source
+from fastdet.jobs.writers import Results
 from fastdet.media.choice import FrameChoice, Position
+from fastdet.store import paths
+from fastdet.store.drawings import DrawnVideo, pieces_of, remove_pieces, save_drawn_image
+from fastdet.store.exports import export_frame_labels
+from fastdet.store.formats import with_file_name, yolo_labels
+from fastdet.store.journal import Journal
+from fastdet.store.ledger import SourceEntry
+from fastdet.store.locks import SECONDS_FOR_WORKERS_TO_LEAVE, Busy, locked
+from fastdet.store.records import Record, json_line, read_records
 from fastdet_kernels.errors import FastdetError
 
 

@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdet.jobs import paths
-from fastdet.jobs.drawn import DrawnVideo, pieces_of, save_drawn_image
-from fastdet.jobs.records import Record, RecordCounts
 from fastdet.jobs.sources import Source, check_not_input
 from fastdet.media.choice import FrameChoice, Position
+from fastdet.store import paths
+from fastdet.store.drawings import DrawnVideo, pieces_of, save_drawn_image
+from fastdet.store.records import Record, RecordCounts
 
 if TYPE_CHECKING:
     from fastdet.media.video.reader import VideoInfo

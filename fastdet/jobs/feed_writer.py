@@ -15,15 +15,15 @@ import numpy as np
 
 from fastdet.addresses import TAG, parse_address
 from fastdet.files import naming, write_whole
-from fastdet.jobs import paths
-from fastdet.jobs.folder import OutputFolder
-from fastdet.jobs.interrupts import stop_if_interrupted
-from fastdet.jobs.journal import Journal
-from fastdet.jobs.ledger import digest_of
-from fastdet.jobs.records import Record, read_records
-from fastdet.jobs.results import Results
+from fastdet.interrupts import stop_if_interrupted
+from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.sources import Source
+from fastdet.jobs.writers import Results
 from fastdet.media.choice import Position
+from fastdet.store import paths
+from fastdet.store.journal import Journal
+from fastdet.store.ledger import digest_of
+from fastdet.store.records import Record, read_records
 from fastdet.streams.feeds import Feed
 from fastdet_kernels.errors import FastdetError
 

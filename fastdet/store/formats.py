@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any
 
-from fastdet.jobs.records import Record, json_line, printable
 from fastdet.options import Format
 from fastdet.plain_data import Detection
+from fastdet.store.records import Record, json_line
+from fastdet.wording import printable
 
 COLUMNS = (
     *("source", "frame", "time", "width", "height"),

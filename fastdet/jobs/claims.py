@@ -9,19 +9,20 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from fastdet.files import naming, remove
-from fastdet.jobs import ledger, paths
-from fastdet.jobs.drawn import pieces_of
-from fastdet.jobs.exports import export_table
-from fastdet.jobs.fingerprint import Fingerprint
-from fastdet.jobs.formats import with_file_name
-from fastdet.jobs.ledger import FolderEntry, SourceEntry
-from fastdet.jobs.locks import locked, reserved
-from fastdet.jobs.records import Record, read_records
+from fastdet.files import absolute, naming, remove
 from fastdet.jobs.settings import of_detection
-from fastdet.jobs.sources import Source, absolute, check_not_input
-from fastdet.jobs.stored import Stored, stored_in, superseded, under_stored_names
+from fastdet.jobs.sources import Source, check_not_input
+from fastdet.jobs.stored_names import under_stored_names
 from fastdet.options import Format
+from fastdet.store import ledger, paths
+from fastdet.store.drawings import pieces_of
+from fastdet.store.exports import export_table
+from fastdet.store.fingerprint import Fingerprint
+from fastdet.store.formats import with_file_name
+from fastdet.store.inventory import Stored, stored_in, superseded
+from fastdet.store.ledger import FolderEntry, SourceEntry
+from fastdet.store.locks import locked, reserved
+from fastdet.store.records import Record, read_records
 from fastdet_kernels.errors import FastdetError
 
 _WAYS_ON = "Choose another --out, or add --overwrite"

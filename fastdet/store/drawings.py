@@ -12,9 +12,9 @@ import numpy as np
 
 from fastdet.detections import Detections
 from fastdet.files import naming, write_whole
-from fastdet.jobs.paths import output_path, piece_path
-from fastdet.jobs.records import Record
 from fastdet.media.choice import FrameChoice
+from fastdet.store.paths import output_path, piece_path
+from fastdet.store.records import Record
 from fastdet_kernels.errors import FastdetError
 
 if TYPE_CHECKING:

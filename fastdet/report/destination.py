@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fastdet.files import naming, replacing, write_whole
-from fastdet.jobs.formats import csv_cell
-from fastdet.jobs.locks import Busy, locked
-from fastdet.jobs.paths import OWN_FILES
+from fastdet.store.formats import csv_cell
+from fastdet.store.locks import Busy, locked
+from fastdet.store.paths import OWN_FILES
 from fastdet_kernels.errors import FastdetError
 
 WriteRows = Callable[[Iterable[Sequence[Any]]], None]
