@@ -32,7 +32,7 @@ class SourceError(FastdetError):
         return str(self.args[0])
 
 
-Report = Callable[[SourceError], None]
+OnFailure = Callable[[SourceError], None]
 
 
 @contextmanager

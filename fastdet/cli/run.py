@@ -19,14 +19,14 @@ from fastdet.jobs import cluster
 from fastdet.jobs.claims import Leftovers, OutputFolder
 from fastdet.jobs.devices import run_on_devices
 from fastdet.jobs.feed_writer import live_sources
-from fastdet.jobs.file_writers import saved_results
+from fastdet.jobs.file_writers import folder_writer
 from fastdet.jobs.parts import cut_videos, with_long_videos_cut
 from fastdet.jobs.runner import Runner, RunOptions
 from fastdet.jobs.settings import settings_of
 from fastdet.jobs.shares import Job
-from fastdet.jobs.sources import Source, find_sources, inputs_at_risk
+from fastdet.jobs.sources import JobSource, find_sources, inputs_at_risk
 from fastdet.jobs.tally import Tally
-from fastdet.jobs.writers import DrawingOnly, MakeResults, Results
+from fastdet.jobs.writers import DrawingWriter, MakeWriter, Writer
 from fastdet.loading import load
 from fastdet.media.choice import FrameChoice
 from fastdet.options import DEFAULT_CONF, DEFAULT_IOU, DEFAULT_ROLL, DetectOptions, Format
@@ -112,7 +112,7 @@ def run_detection(
             )  # fmt: skip
             sources = stack.enter_context(folder.open(sources))
         run_options = RunOptions(
-            request.choice, _results(request, folder, inputs), request.workers,
+            request.choice, _make_writer(request, folder, inputs), request.workers,
             in_order=folder is None, draws=request.draw, skips_still=request.skip_still,
             draws_labels=request.labels,
         )  # fmt: skip
@@ -189,7 +189,11 @@ def _device_kind(request: Request, detector: Detector) -> str:
 
 
 def _save(
-    runner: Runner, sources: list[Source], folder: OutputFolder, choice: FrameChoice, decoders: int
+    runner: Runner,
+    sources: list[JobSource],
+    folder: OutputFolder,
+    choice: FrameChoice,
+    decoders: int,
 ) -> None:
     if not sources[0].is_live:
         sources = with_long_videos_cut(folder, choice, sources, decoders)
@@ -198,7 +202,7 @@ def _save(
             deque(records, maxlen=0)
 
 
-def _print(runner: Runner, sources: list[Source], request: Request, detector: Detector) -> None:
+def _print(runner: Runner, sources: list[JobSource], request: Request, detector: Detector) -> None:
     with closing(runner.run(sources)) as records:
         if request.out:  # None of the sources exists, and each has to be reported.
             deque(records, maxlen=0)
@@ -209,11 +213,13 @@ def _print(runner: Runner, sources: list[Source], request: Request, detector: De
                 print_result(text)
 
 
-def _results(request: Request, folder: OutputFolder | None, inputs: frozenset[Path]) -> MakeResults:
+def _make_writer(
+    request: Request, folder: OutputFolder | None, inputs: frozenset[Path]
+) -> MakeWriter:
     if folder:
-        return partial(saved_results, folder, request.choice)
+        return partial(folder_writer, folder, request.choice)
     if not request.draw:
-        return Results
+        return Writer
     if (_DRAWINGS / LEDGER).exists():
         raise FastdetError(f"{_DRAWINGS}: it holds a job's results. Name a folder with --out")
-    return partial(DrawingOnly, _DRAWINGS, inputs, request.choice)
+    return partial(DrawingWriter, _DRAWINGS, inputs, request.choice)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from fastdet.files import absolute, naming, remove
 from fastdet.jobs.settings import of_detection
-from fastdet.jobs.sources import Source, check_not_input
+from fastdet.jobs.sources import JobSource, check_not_input
 from fastdet.jobs.stored_names import under_stored_names
 from fastdet.options import Format
 from fastdet.store import ledger, paths
@@ -19,7 +19,7 @@ from fastdet.store.drawings import pieces_of
 from fastdet.store.exports import export_table
 from fastdet.store.fingerprint import Fingerprint
 from fastdet.store.formats import with_file_name
-from fastdet.store.inventory import Stored, stored_in, superseded
+from fastdet.store.inventory import StoredSource, stored_in, superseded
 from fastdet.store.ledger import FolderEntry, SourceEntry
 from fastdet.store.locks import locked, reserved
 from fastdet.store.records import Record, read_records
@@ -49,7 +49,7 @@ class OutputFolder:
     inputs: frozenset[Path]
     job_started: int = field(default_factory=time.time_ns)
 
-    def kinds(self, source: Source) -> list[str]:
+    def kinds(self, source: JobSource) -> list[str]:
         """The files that this job makes for a source. The others derive from the JSON Lines."""
         kinds = ["jsonl", *["drawn"] * self.draw]
         if self.format == "yolo":  # Trainers look for a.txt beside a.jpg.
@@ -58,10 +58,10 @@ class OutputFolder:
             kinds.append(self.format)
         return kinds
 
-    def entry_path(self, source: Source) -> Path:
+    def entry_path(self, source: JobSource) -> Path:
         return paths.with_ending(self.path / ledger.LEDGER / "sources" / source.name, ".json")
 
-    def parts_folder(self, source: Source) -> Path:
+    def parts_folder(self, source: JobSource) -> Path:
         """Where the parts of a video that was cut keep their records, until they are joined."""
         return self.entry_path(source).with_suffix(".cuts")
 
@@ -76,7 +76,7 @@ class OutputFolder:
         return self._own_entry.exists()
 
     @contextmanager
-    def open(self, sources: Sequence[Source]) -> Iterator[list[Source]]:
+    def open(self, sources: Sequence[JobSource]) -> Iterator[list[JobSource]]:
         """Reserve the folder for a job's sources, which come back with the names they have here."""
         with naming(self.path):
             self.path.mkdir(parents=True, exist_ok=True)
@@ -102,7 +102,7 @@ class OutputFolder:
             del stored, wanted  # A job is long, and these can be large.
             yield named
 
-    def claim(self, source: Source) -> SourceEntry:
+    def claim(self, source: JobSource) -> SourceEntry:
         """Enter in the ledger that the source owns its output files, and return its entry.
 
         Files that are in the way, or come from other settings or content, are refused or removed.
@@ -128,13 +128,13 @@ class OutputFolder:
             self.save_entry(source, entry)
         return entry
 
-    def claim_next_page(self, source: Source, entry: SourceEntry) -> None:
+    def claim_next_page(self, source: JobSource, entry: SourceEntry) -> None:
         for path in self._page_files(source, entry, entry.pages):
             self._take(path)
         entry.pages += 1
         self.save_entry(source, entry)
 
-    def save_entry(self, source: Source, entry: SourceEntry) -> None:
+    def save_entry(self, source: JobSource, entry: SourceEntry) -> None:
         ledger.write_entry(self.entry_path(source), entry)
 
     def finish(self, has_images: bool) -> Leftovers:
@@ -169,14 +169,14 @@ class OutputFolder:
     def _table_path(self, kind: Format) -> Path:
         return self.path / f"images{paths.TABLE_SUFFIXES[kind]}"
 
-    def _location(self, source: Source) -> str:
+    def _location(self, source: JobSource) -> str:
         try:
             return os.path.relpath(source.path, self._real_path).replace(os.sep, "/")
         except ValueError:  # It is on another Windows drive.
             return str(absolute(source.path))
 
     def _for_these_settings(
-        self, entry: FolderEntry, stored: list[Stored], is_live: bool
+        self, entry: FolderEntry, stored: list[StoredSource], is_live: bool
     ) -> FolderEntry:
         """A feed is never read twice, so its jobs may differ in how they read, and from files'."""
         keys = self.settings | entry.settings
@@ -196,7 +196,7 @@ class OutputFolder:
             self._remove(self._table_path(kind))
         return FolderEntry(self.settings)
 
-    def _keeps_results(self, source: Source, entry: SourceEntry, now: Fingerprint) -> bool:
+    def _keeps_results(self, source: JobSource, entry: SourceEntry, now: Fingerprint) -> bool:
         """Whether the entry's results are still good. Others are removed, or refused."""
         if entry.is_video == source.is_video and now.matches(entry.identity, entry.content):
             if entry.settings == self._digest:
@@ -213,7 +213,7 @@ class OutputFolder:
             self._remove(path)
         return False
 
-    def _files(self, source: Source, entry: SourceEntry) -> list[Path]:
+    def _files(self, source: JobSource, entry: SourceEntry) -> list[Path]:
         """The files that the entry says a source owns, whether or not they are written yet."""
         base = self.path / source.name
         files = [paths.output_path(base, kind, entry.is_video) for kind in entry.outputs]
@@ -227,7 +227,7 @@ class OutputFolder:
             files += [*pieces_of(base), *(paths.piece_path(base, x) for x in entry.pieces)]
         return files
 
-    def _page_files(self, source: Source, entry: SourceEntry, page: int) -> Iterator[Path]:
+    def _page_files(self, source: JobSource, entry: SourceEntry, page: int) -> Iterator[Path]:
         """What a page after the first adds to an image's files."""
         if "drawn" in entry.outputs:
             yield paths.page_drawing(self.path / source.name, page)
@@ -247,7 +247,7 @@ class OutputFolder:
             remove(path)
 
 
-def _records(images: list[Stored], kind: Format) -> Iterator[Record]:
+def _records(images: list[StoredSource], kind: Format) -> Iterator[Record]:
     for image in images:
         path_below = image.entry.path_below or image.name.as_posix()
         for record in read_records(image.records):

@@ -8,10 +8,10 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from fastdet.files import Report
+from fastdet.files import OnFailure
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.shares import Job, Share, ShareResult, Shares, run_share
-from fastdet.jobs.sources import Source
+from fastdet.jobs.sources import JobSource
 from fastdet.jobs.tally import Tally
 from fastdet_kernels.errors import FastdetError
 
@@ -111,9 +111,9 @@ def _resources(device: str) -> tuple[int, dict[str, int]]:
 
 def run_on_cluster(
     job: Job,
-    sources: Sequence[Source],
+    sources: Sequence[JobSource],
     device: str,
-    report: Report,
+    on_failure: OnFailure,
     update: Callable[[Tally], None],
 ) -> None:
     import ray
@@ -121,7 +121,7 @@ def run_on_cluster(
 
     workers, resources = _resources(device)
     decoders = job.run_options.decoders(resources["num_cpus"], device == "cuda")
-    shares, stored = Shares(job, sources, workers, decoders, report), ray.put(job)
+    shares, stored = Shares(job, sources, workers, decoders, on_failure), ray.put(job)
     board: Any = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=-1)(_Board).remote()
     # max_calls=0 keeps a worker, and its loaded model, from one share to the next.
     task: Any = ray.remote(max_retries=3, max_calls=0, **resources)(_work)

@@ -4,7 +4,7 @@ import threading
 from contextlib import closing
 
 from fastdet.jobs.feed_writer import LiveSource
-from fastdet.jobs.writers import Results
+from fastdet.jobs.writers import Writer
 from fastdet.media.choice import FrameChoice
 from fastdet.store.records import Record
 from fastdet.streams.events import Begin, Event, Frame, FrameSource
@@ -41,7 +41,7 @@ class DrawingRoom:
             self._left.notify_all()
 
 
-class JobFile(FrameSource):
+class SourceReader(FrameSource):
     """The frames of a file or a feed that its results still need.
 
     A frame that an earlier run recorded has that record as its `extra`, and is not detected again.
@@ -57,17 +57,17 @@ class JobFile(FrameSource):
 
     def __init__(
         self,
-        results: Results,
+        writer: Writer,
         choice: FrameChoice,
         skips_still: bool,
         threads: int,
         room: DrawingRoom | None,
         least_jpeg_side: int | None,
     ) -> None:
-        source, self._least_jpeg_side = results.source, least_jpeg_side
+        source, self._least_jpeg_side = writer.source, least_jpeg_side
         self.feed = source.feed if isinstance(source, LiveSource) else None
         self.name = self.feed.name if self.feed else source.path
-        self.results, self._choice, self._threads, self._room = results, choice, threads, room
+        self.writer, self._choice, self._threads, self._room = writer, choice, threads, room
         self.write_error: FastdetError | None = None
         self.pending: int | None = None
         self.skips_still, self.has_new_results = skips_still, False
@@ -80,12 +80,12 @@ class JobFile(FrameSource):
                 self._room.leave(self)
 
     def read(self) -> Producer[Begin | Frame]:
-        source = self.results.source
+        source = self.writer.source
         try:
-            self.results.open()
+            self.writer.open()
             if self.feed:
                 yield from self._arrivals(self.feed)
-            elif self.results.needs_frames:
+            elif self.writer.needs_frames:
                 yield from self._frames() if source.is_video else self._pages()
         except FastdetError:
             raise
@@ -93,27 +93,27 @@ class JobFile(FrameSource):
             raise FastdetError(f"{self.name}: reading failed with {error!r}") from error
 
     def _arrivals(self, feed: Feed) -> Producer[Begin | Frame]:
-        results = self.results
-        first = results.after.frame + 1 if results.after else 0
+        writer = self.writer
+        first = writer.after.frame + 1 if writer.after else 0
         with closing(feed.read()) as frames:
             for frame in frames:
                 if self.write_error:
                     return
                 if feed.damage:
-                    results.note_damage(feed.damage)
+                    writer.note_damage(feed.damage)
                 if isinstance(frame, Frame):
                     frame.source, frame.index = self, first + frame.index
-                    frame.bgr = frame.bgr if results.draws else None
+                    frame.bgr = frame.bgr if writer.draws else None
                 yield frame
         if feed.failure:
             raise feed.failure
         if feed.damage:
-            results.note_damage(feed.damage)
+            writer.note_damage(feed.damage)
 
     def _pages(self) -> Producer[Begin | Frame]:
-        results, pages = self.results, 0
+        writer, pages = self.writer, 0
         image = ImageFile(
-            results.source.path,
+            writer.source.path,
             self._choice.value_range,
             True,
             keeps_pixels=True,
@@ -124,25 +124,25 @@ class JobFile(FrameSource):
                 if self.write_error:
                     return
                 assert isinstance(page, Frame)
-                if not results.draws_page(pages):
+                if not writer.draws_page(pages):
                     page.bgr, page.held_bytes = None, 0
                 page.source, pages = self, pages + 1
                 yield self._with_stored_record(page)
         except FastdetError as error:
             if not pages:
                 raise
-            results.note_damage(f"{error}. The pages before frame {pages} are kept")
+            writer.note_damage(f"{error}. The pages before frame {pages} are kept")
 
     def _frames(self) -> Producer[Begin | Frame]:
         from fastdet.media.video.container import open_video
 
-        results, path = self.results, self.results.source.path
-        if results.draws and self._room:
+        writer, path = self.writer, self.writer.source.path
+        if writer.draws and self._room:
             with open_video(path, self._choice.track) as opened:
                 pixels = opened.stream.codec_context.width * opened.stream.codec_context.height
             yield from self._room.enter(self, pixels)
         video = VideoFile(
-            path, self._choice, self._threads, results.note_damage, results.after, results.draws
+            path, self._choice, self._threads, writer.note_damage, writer.after, writer.draws
         )
         with closing(video.read()) as events:
             for event in events:
@@ -153,15 +153,15 @@ class JobFile(FrameSource):
                 if not isinstance(event, Frame):
                     yield event
                     continue
-                yield self._with_stored_record(event) if results.draws else event
-                if event.index > results.until:
+                yield self._with_stored_record(event) if writer.draws else event
+                if event.index > writer.until:
                     return
 
     def _with_stored_record(self, frame: Frame) -> Frame:
-        if stored := next(self.results.stored, None):
+        if stored := next(self.writer.stored, None):
             if stored["frame"] != frame.index:
                 raise FastdetError(
-                    f"{self.results.source.path}: its records are of other frames. "
+                    f"{self.writer.source.path}: its records are of other frames. "
                     "Delete its results to redo them"
                 )
             frame.extra, frame.picture = stored, None

@@ -11,10 +11,10 @@ from typing import cast
 
 import torch
 
-from fastdet.files import Report
+from fastdet.files import OnFailure
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.shares import Job, Share, ShareResult, Shares, run_share
-from fastdet.jobs.sources import Source
+from fastdet.jobs.sources import JobSource
 from fastdet.jobs.tally import Tally
 from fastdet.threads.crew import usable_cores
 from fastdet_kernels.errors import FastdetError
@@ -50,13 +50,13 @@ def _start_deaf_to_ctrl_c(process: BaseProcess) -> None:
 
 def run_on_devices(
     job: Job,
-    sources: Sequence[Source],
+    sources: Sequence[JobSource],
     devices: Sequence[str],
-    report: Report,
+    on_failure: OnFailure,
     update: Callable[[Tally], None],
 ) -> None:
     decoders = job.run_options.decoders(usable_cores() // len(devices), devices[0] != "cpu")
-    shares = Shares(job, sources, len(devices), decoders, report)
+    shares = Shares(job, sources, len(devices), decoders, on_failure)
     context = multiprocessing.get_context("spawn")
     threads = max(1, min(torch.get_num_threads(), usable_cores()) // len(devices))
     unused, processes = list(devices), []

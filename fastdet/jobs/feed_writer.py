@@ -17,8 +17,8 @@ from fastdet.addresses import TAG, parse_address
 from fastdet.files import naming, write_whole
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.claims import OutputFolder
-from fastdet.jobs.sources import Source
-from fastdet.jobs.writers import Results
+from fastdet.jobs.sources import JobSource
+from fastdet.jobs.writers import Writer
 from fastdet.media.choice import Position
 from fastdet.store import paths
 from fastdet.store.journal import Journal
@@ -35,7 +35,7 @@ _LONGEST_NAME = 80
 
 
 @dataclass(frozen=True, kw_only=True)
-class LiveSource(Source):
+class LiveSource(JobSource):
     """A camera or a pipe. Its `name` is that of the folder for its results."""
 
     feed: Feed = field(compare=False)
@@ -49,10 +49,10 @@ class LiveSource(Source):
         return self.feed.name
 
 
-def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[Source]:
+def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[JobSource]:
     """A source for each feed. A camera that has a folder in `out` keeps it."""
     earlier = _camera_folders(out) if out else {}
-    sources: list[Source] = []
+    sources: list[JobSource] = []
     for feed in feeds:
         name = _folder_name(feed.name)
         if out and not os.path.exists(out / name):  # noqa: PTH110
@@ -80,7 +80,7 @@ def _camera_folders(out: Path) -> dict[str, str]:
     return folders
 
 
-class SavedFeed(Results):
+class FeedWriter(Writer):
     """A feed's records and drawn video, in files that are named by when they began.
 
     A camera begins a new file for each stretch of the clock, and its files are finished however

@@ -1,4 +1,4 @@
-"""Results in an output folder: of an image, of a video, and of a part of a long video."""
+"""Saving a file's results in an output folder: of an image, a video, or a part of a video."""
 
 import os
 from contextlib import ExitStack, closing
@@ -8,10 +8,10 @@ import numpy as np
 
 from fastdet.files import naming, remove, write_whole
 from fastdet.jobs.claims import OutputFolder
-from fastdet.jobs.feed_writer import LiveSource, SavedFeed
+from fastdet.jobs.feed_writer import FeedWriter, LiveSource
 from fastdet.jobs.parts import Part, is_complete, join_parts
-from fastdet.jobs.sources import Source
-from fastdet.jobs.writers import Results
+from fastdet.jobs.sources import JobSource
+from fastdet.jobs.writers import Writer
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, pieces_of, remove_pieces, save_drawn_image
@@ -24,10 +24,10 @@ from fastdet.store.records import Record, json_line, read_records
 from fastdet_kernels.errors import FastdetError
 
 
-class _Saved(Results):
+class _FileWriter(Writer):
     """What images and videos have in common: a ledger entry, and outputs that may be missing."""
 
-    def __init__(self, folder: OutputFolder, source: Source) -> None:
+    def __init__(self, folder: OutputFolder, source: JobSource) -> None:
         super().__init__(source)
         self._folder, self._base = folder, folder.path / source.name
         self._records = paths.output_path(self._base, "jsonl", source.is_video)
@@ -52,7 +52,7 @@ class _Saved(Results):
         self._folder.save_entry(self.source, self._entry)
 
 
-class _SavedImage(_Saved):
+class _ImageWriter(_FileWriter):
     """An image's records are written together, after its last page."""
 
     def open(self) -> None:
@@ -102,10 +102,10 @@ class _SavedImage(_Saved):
             self._save_entry()
 
 
-class _SavedVideo(_Saved):
+class _VideoWriter(_FileWriter):
     """A video's records are appended as they come, so that a later run can go on from the last."""
 
-    def __init__(self, folder: OutputFolder, choice: FrameChoice, source: Source) -> None:
+    def __init__(self, folder: OutputFolder, choice: FrameChoice, source: JobSource) -> None:
         super().__init__(folder, source)
         self._choice, self._held = choice, ExitStack()
         self._journal: Journal | None = None
@@ -185,7 +185,7 @@ class _SavedVideo(_Saved):
             self._save_entry()
 
 
-class _SavedPart(Results):
+class _PartWriter(Writer):
     """The records of one part of a video. Only the part that reaches the video's end finishes."""
 
     def __init__(self, folder: OutputFolder, part: Part) -> None:
@@ -225,7 +225,7 @@ class _SavedPart(Results):
         self._held.close()
 
 
-def _lock(held: ExitStack, path: Path, video: Source) -> None:
+def _lock(held: ExitStack, path: Path, video: JobSource) -> None:
     try:
         held.enter_context(locked(path, SECONDS_FOR_WORKERS_TO_LEAVE))
     except Busy:
@@ -236,9 +236,9 @@ def _position(record: Record) -> Position:
     return Position(record["frame"], record["time"] or 0)
 
 
-def saved_results(folder: OutputFolder, choice: FrameChoice, source: Source) -> Results:
+def folder_writer(folder: OutputFolder, choice: FrameChoice, source: JobSource) -> Writer:
     if isinstance(source, LiveSource):
-        return SavedFeed(folder, source)
+        return FeedWriter(folder, source)
     if isinstance(source, Part):
-        return _SavedPart(folder, source)
-    return _SavedVideo(folder, choice, source) if source.is_video else _SavedImage(folder, source)
+        return _PartWriter(folder, source)
+    return _VideoWriter(folder, choice, source) if source.is_video else _ImageWriter(folder, source)

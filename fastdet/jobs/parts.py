@@ -22,7 +22,7 @@ from typing import NamedTuple
 from fastdet.files import naming, remove
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.claims import OutputFolder
-from fastdet.jobs.sources import Source
+from fastdet.jobs.sources import JobSource
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store.journal import Journal
 from fastdet.store.ledger import SourceEntry
@@ -38,7 +38,7 @@ _identity = itemgetter("frame", "time", "width", "height")
 
 
 @dataclass(frozen=True, kw_only=True)
-class CutVideo(Source):
+class CutVideo(JobSource):
     """A video that is to run after its parts."""
 
     earlier_records: tuple[int, ...]
@@ -46,7 +46,7 @@ class CutVideo(Source):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Part(Source):
+class Part(JobSource):
     """The frames of the `whole` video that follow `after`, up to the first one past `until`."""
 
     whole: CutVideo
@@ -64,8 +64,8 @@ class Part(Source):
 
 
 def with_long_videos_cut(
-    folder: OutputFolder, choice: FrameChoice, sources: Sequence[Source], decoders: int
-) -> list[Source]:
+    folder: OutputFolder, choice: FrameChoice, sources: Sequence[JobSource], decoders: int
+) -> list[JobSource]:
     """The sources, with parts in place of each video that is worth several of the `decoders`.
 
     A video that an earlier run cut keeps those cuts.
@@ -77,7 +77,7 @@ def with_long_videos_cut(
     cut_before = {x for x in videos if os.path.exists(folder.parts_folder(x))}  # noqa: PTH110
     videos = [x for x in videos if counts[x] > 1 or x in cut_before]
 
-    def parts(video: Source) -> list[Part]:
+    def parts(video: JobSource) -> list[Part]:
         with suppress(Exception):  # Whatever is wrong with a file is reported when it is run whole.
             if video in cut_before or _expected_frames(video, choice) >= 2 * _FEWEST_FRAMES:
                 return _parts(folder, choice, video, counts[video])
@@ -88,7 +88,7 @@ def with_long_videos_cut(
     return [*chain(*cut.values()), *(x for x in sources if not (x.is_video and cut.get(x)))]
 
 
-def cut_videos(sources: Iterable[Source]) -> list[Source]:
+def cut_videos(sources: Iterable[JobSource]) -> list[JobSource]:
     """The videos that have parts among `sources`. Each has to be run after its parts."""
     return list(dict.fromkeys(x.whole for x in sources if isinstance(x, Part)))
 
@@ -100,7 +100,7 @@ class Joined(NamedTuple):
     """The records that this job's parts counted, and that did not join up."""
 
 
-def join_parts(folder: OutputFolder, video: Source, entry: SourceEntry) -> Joined:
+def join_parts(folder: OutputFolder, video: JobSource, entry: SourceEntry) -> Joined:
     """Move the parts' records to the video's journal, as far as each continues the one before."""
     first, *others = _journal_paths(folder, video, entry)
     parts = list(map(Journal, others))
@@ -144,7 +144,7 @@ def _continue_with(journal: Journal, part: Journal) -> None:
             journal.finish()
 
 
-def _parts(folder: OutputFolder, choice: FrameChoice, video: Source, count: int) -> list[Part]:
+def _parts(folder: OutputFolder, choice: FrameChoice, video: JobSource, count: int) -> list[Part]:
     with locked(folder.entry_path(video), SECONDS_FOR_WORKERS_TO_LEAVE):
         entry = folder.claim(video)
         if _is_done(folder, video) or entry.damage:
@@ -177,7 +177,7 @@ def _parts(folder: OutputFolder, choice: FrameChoice, video: Source, count: int)
     ]  # fmt: skip
 
 
-def _cuts(video: Source, choice: FrameChoice, last: Record | None, count: int) -> list[Position]:
+def _cuts(video: JobSource, choice: FrameChoice, last: Record | None, count: int) -> list[Position]:
     """Up to `count` - 1 frames that evenly divide what is left of a video after the record `last`.
 
     Each closely follows a keyframe, so that little is decoded twice. It also ends one of the
@@ -206,7 +206,7 @@ def _cuts(video: Source, choice: FrameChoice, last: Record | None, count: int) -
     return [places[x] for x in sorted(nearest) if x < len(places) and chosen_before[x] < chosen]
 
 
-def _expected_frames(video: Source, choice: FrameChoice) -> int:
+def _expected_frames(video: JobSource, choice: FrameChoice) -> int:
     from fastdet.media.video.packets import ignore
     from fastdet.media.video.reader import VideoInfo, read_video
 
@@ -215,19 +215,19 @@ def _expected_frames(video: Source, choice: FrameChoice) -> int:
     return choice.expected(info.rate, info.seconds)
 
 
-def _records_path(folder: OutputFolder, video: Source) -> Path:
+def _records_path(folder: OutputFolder, video: JobSource) -> Path:
     return output_path(folder.path / video.name, "jsonl", is_video=True)
 
 
-def _is_done(folder: OutputFolder, video: Source) -> bool:
+def _is_done(folder: OutputFolder, video: JobSource) -> bool:
     return os.path.exists(_records_path(folder, video))  # noqa: PTH110
 
 
-def _journal_paths(folder: OutputFolder, video: Source, entry: SourceEntry) -> list[Path]:
+def _journal_paths(folder: OutputFolder, video: JobSource, entry: SourceEntry) -> list[Path]:
     later = (folder.parts_folder(video) / f"{frame}.jsonl" for frame, _ in entry.cuts)
     return [_records_path(folder, video), *later]
 
 
-def _remove_parts(folder: OutputFolder, video: Source) -> None:
+def _remove_parts(folder: OutputFolder, video: JobSource) -> None:
     with naming(path := folder.parts_folder(video)):
         remove(path)

@@ -4,15 +4,15 @@ import time
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass
 
-from fastdet.files import Report, SourceError, is_disk_full
+from fastdet.files import OnFailure, SourceError, is_disk_full
 from fastdet.inference.predictor import Predictor
 from fastdet.interrupts import stop_if_interrupted
-from fastdet.jobs.decoding import DrawingRoom, JobFile
+from fastdet.jobs.decoding import DrawingRoom, SourceReader
 from fastdet.jobs.feed_writer import LiveSource
 from fastdet.jobs.parts import Part
-from fastdet.jobs.sources import Source
+from fastdet.jobs.sources import JobSource
 from fastdet.jobs.tally import Tally
-from fastdet.jobs.writers import MakeResults
+from fastdet.jobs.writers import MakeWriter
 from fastdet.media.choice import FrameChoice
 from fastdet.store.drawings import draw_record
 from fastdet.store.records import Record, RecordCounts, make_records, still_record
@@ -31,7 +31,7 @@ class RunOptions:
     """How a job reads its sources, and where their results go."""
 
     choice: FrameChoice
-    make_results: MakeResults
+    make_writer: MakeWriter
     workers: int | None
     """The number of files to decode at once, if the user gave one."""
     in_order: bool
@@ -52,20 +52,20 @@ class Runner:
         self,
         predictor: Predictor,
         options: RunOptions,
-        report: Report,
+        on_failure: OnFailure,
         update: Callable[[Tally], None],
     ) -> None:
         self.tally = Tally()
-        self._predictor, self._options, self._report, self._update = (
+        self._predictor, self._options, self._on_failure, self._update = (
             predictor,
             options,
-            report,
+            on_failure,
             update,
         )
-        self._open: set[JobFile] = set()
+        self._open: set[SourceReader] = set()
         self._names, self._updated = predictor.model.names, 0.0
 
-    def run(self, sources: Sequence[Source]) -> Generator[Record, None, None]:
+    def run(self, sources: Sequence[JobSource]) -> Generator[Record, None, None]:
         """Run the sources, and yield each new record once it is written.
 
         A source that fails is reported. A full disk, a failure of the model or a signal raises.
@@ -82,11 +82,13 @@ class Runner:
 
         least_side = self._predictor.least_jpeg_side
 
-        def opened(source: Source) -> JobFile:
-            results = options.make_results(source)
-            file = JobFile(results, options.choice, options.skips_still, threads, room, least_side)
-            self._open.add(file)
-            return file
+        def opened(source: JobSource) -> SourceReader:
+            writer = options.make_writer(source)
+            reader = SourceReader(
+                writer, options.choice, options.skips_still, threads, room, least_side
+            )
+            self._open.add(reader)
+            return reader
 
         batches = run_pipeline(
             self._predictor, map(opened, sources), workers,
@@ -100,10 +102,10 @@ class Runner:
                 self._between_writes()
         finally:
             batches.close()
-            for file in self._open:
-                file.results.close()
+            for reader in self._open:
+                reader.writer.close()
             if feeds:  # Their job usually ends by Ctrl-C, and still gets a summary.
-                self.tally.videos += sum(file.has_new_results for file in self._open)
+                self.tally.videos += sum(reader.has_new_results for reader in self._open)
                 self.tally.dropped = sum(feed.dropped for feed in feeds)
                 self._update(self.tally)
         self._update(self.tally)
@@ -113,7 +115,7 @@ class Runner:
         for feed in {x.source.feed for x in frames if x.source.feed}:
             feed.received()
         detected = [
-            (x.source.results.label, x.index, x.time, x.detections)
+            (x.source.writer.label, x.index, x.time, x.detections)
             for x in frames
             if x.detections is not None
         ]
@@ -132,22 +134,22 @@ class Runner:
                 self._end(event)
             stop_if_interrupted()
         # A silent camera's file has to be finished on time too.
-        for file in [x for x in self._open.copy() if x.feed or x in written]:
+        for reader in [x for x in self._open.copy() if x.feed or x in written]:
             try:
-                file.results.flush()
+                reader.writer.flush()
             except FastdetError as error:
-                file.write_error = _unless_disk_is_full(error)
+                reader.write_error = _unless_disk_is_full(error)
 
     def _begin(self, event: Begin) -> None:
-        file, choice, tally = event.source, self._options.choice, self.tally
-        results, source = file.results, file.results.source
-        rate, seconds, _ = results.info = event.info
-        if file.pending is not None:
+        reader, choice, tally = event.source, self._options.choice, self.tally
+        writer, source = reader.writer, reader.writer.source
+        rate, seconds, _ = writer.info = event.info
+        if reader.pending is not None:
             return
         whole, until = (source.whole, source.until) if isinstance(source, Part) else (source, None)
-        since = results.after.time if results.after else 0
-        file.pending = choice.expected(rate, until.time if until else seconds, since)
-        tally.frames_pending += file.pending
+        since = writer.after.time if writer.after else 0
+        reader.pending = choice.expected(rate, until.time if until else seconds, since)
+        tally.frames_pending += reader.pending
         tally.video_bytes_met += source.video_bytes
         if seconds:
             tally.measured_bytes += whole.video_bytes
@@ -155,58 +157,58 @@ class Runner:
 
     def _write(self, frame: Frame, record: Record) -> bool:
         """Write and count a frame's record. Returns whether it is a new result of this run."""
-        file, tally = frame.source, self.tally
-        if file.write_error:
+        reader, tally = frame.source, self.tally
+        if reader.write_error:
             return False
         try:
             labels = self._options.draws_labels
             drawn = draw_record(record, self._names, frame.bgr(), labels) if frame.bgr else None
-            file.results.write(record, drawn)
+            reader.writer.write(record, drawn)
         except FastdetError as error:
-            file.write_error = _unless_disk_is_full(error)
+            reader.write_error = _unless_disk_is_full(error)
             return False
-        if file.pending:
-            file.pending, tally.frames_pending = file.pending - 1, tally.frames_pending - 1
+        if reader.pending:
+            reader.pending, tally.frames_pending = reader.pending - 1, tally.frames_pending - 1
         # The frame after a part's end is for the next part to count.
-        is_own = file.results.counted_until < frame.index <= file.results.until
+        is_own = reader.writer.counted_until < frame.index <= reader.writer.until
         if not is_own or (frame.extra and not frame.bgr):
             return False
         tally.count(RecordCounts.of(record), self._predictor)
         if frame.time is None:
-            tally.further_pages += file.has_new_results
-            tally.images += not file.has_new_results
-        file.has_new_results = True
+            tally.further_pages += reader.has_new_results
+            tally.images += not reader.has_new_results
+        reader.has_new_results = True
         return True
 
     def _end(self, event: End) -> None:
-        file, results, tally = event.source, event.source.results, self.tally
-        error, is_part = file.write_error or event.error, isinstance(results.source, Part)
-        is_new = file.has_new_results or results.counted_until >= 0
-        for counts, repeats in results.discarded.items():
+        reader, writer, tally = event.source, event.source.writer, self.tally
+        error, is_part = reader.write_error or event.error, isinstance(writer.source, Part)
+        is_new = reader.has_new_results or writer.counted_until >= 0
+        for counts, repeats in writer.discarded.items():
             tally.count(counts, self._predictor, -repeats)
         try:
-            results.flush()
+            writer.flush()
             if not error:
-                results.finish()
+                writer.finish()
                 tally.skipped += not is_new and not is_part
-                tally.videos += is_new and results.source.is_video and not is_part
+                tally.videos += is_new and writer.source.is_video and not is_part
         except FastdetError as failure:
             error = error or failure
-        results.close()
-        self._open.remove(file)
+        writer.close()
+        self._open.remove(reader)
         tally.files_met += not is_part
-        tally.images_met += not results.source.is_video
-        tally.frames_pending -= file.pending or 0
-        tally.video_bytes_met += results.source.video_bytes * (file.pending is None)
-        path = file.name
+        tally.images_met += not writer.source.is_video
+        tally.frames_pending -= reader.pending or 0
+        tally.video_bytes_met += writer.source.video_bytes * (reader.pending is None)
+        path = reader.name
         if error:
             error = _unless_disk_is_full(error)
             if not is_part:  # The whole video runs after its parts, and meets the same fault.
-                self._report(SourceError(str(error), path))
-        elif results.damage:
-            damage = results.damage
-            message = damage_message(path, damage) if results.source.is_video else damage
-            self._report(SourceError(message, path))
+                self._on_failure(SourceError(str(error), path))
+        elif writer.damage:
+            damage = writer.damage
+            message = damage_message(path, damage) if writer.source.is_video else damage
+            self._on_failure(SourceError(message, path))
 
     def _between_writes(self) -> None:
         stop_if_interrupted()

@@ -9,19 +9,19 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from fastdet.detector import Detector
-from fastdet.files import Report, SourceError
+from fastdet.files import OnFailure, SourceError
 from fastdet.interrupts import Interrupted, deferred_signals
 from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.parts import Part, with_long_videos_cut
 from fastdet.jobs.runner import Runner, RunOptions
-from fastdet.jobs.sources import Source
+from fastdet.jobs.sources import JobSource
 from fastdet.jobs.tally import Tally
 from fastdet.loading import load
 from fastdet.options import DetectOptions
 from fastdet.streams.pipeline import default_workers
 from fastdet_kernels.errors import FastdetError
 
-Share = list[Source]
+Share = list[JobSource]
 
 _MOST_IMAGES = 1024
 _SHARES_PER_WORKER = 4  # So that workers finish at about the same time.
@@ -72,7 +72,12 @@ class Shares:
     """The shares that wait for a worker, and the tally of those that have begun."""
 
     def __init__(
-        self, job: Job, sources: Sequence[Source], workers: int, decoders: int, report: Report
+        self,
+        job: Job,
+        sources: Sequence[JobSource],
+        workers: int,
+        decoders: int,
+        on_failure: OnFailure,
     ) -> None:
         """Each of the `workers` is a process that can use so many `decoders` on a long video."""
         options = job.run_options
@@ -93,8 +98,8 @@ class Shares:
             size = max(1, size)
             self.waiting += (files[start : start + size] for start in range(0, len(files), size))
         self.running: dict[object, Tally] = {}
-        self._finished, self._report, self._crashes = Tally(), report, 0
-        self._suspects: set[Source] = set()
+        self._finished, self._on_failure, self._crashes = Tally(), on_failure, 0
+        self._suspects: set[JobSource] = set()
         self._most_crashes = _MOST_CRASHES_IN_A_ROW * workers
 
     @property
@@ -105,7 +110,7 @@ class Shares:
         self.running.pop(key, None)
         self._finished, self._crashes = self._finished + result.tally, 0
         for failure in result.failures:
-            self._report(failure)
+            self._on_failure(failure)
         self._after_parts(share)
 
     def crashed(self, key: object, share: Share) -> None:
@@ -119,7 +124,7 @@ class Shares:
         elif isinstance(share[0], Part):
             self._after_parts(share)
         else:
-            self._report(SourceError(f"{share[0].path}: its worker died twice", share[0].path))
+            self._on_failure(SourceError(f"{share[0].path}: its worker died twice", share[0].path))
         self._crashes += 1
         if self._crashes > self._most_crashes:
             raise FastdetError("the workers keep dying. They may be out of memory")

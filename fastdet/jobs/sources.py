@@ -11,7 +11,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import ClassVar
 
-from fastdet.files import Report, SourceError, absolute, listed_paths, naming
+from fastdet.files import OnFailure, SourceError, absolute, listed_paths, naming
 from fastdet.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from fastdet.store.own_files import OwnFiles
 from fastdet.store.paths import DRAWING
@@ -21,7 +21,7 @@ _RESULT = re.compile(r"(.*)\.(jsonl(\.partial)?|csv|parquet|(coco|darknet)\.json
 
 
 @dataclass(frozen=True)
-class Source:
+class JobSource:
     path: Path
     name: Path
     """Relative, and unique in the job: where its results go below the output folder."""
@@ -47,18 +47,20 @@ class Source:
         return self.path.stat().st_size if self.is_video and os.path.isfile(self.path) else 0  # noqa: PTH113
 
 
-def find_sources(arguments: Iterable[str], report: Report) -> tuple[list[Source], Counter[str]]:
+def find_sources(
+    arguments: Iterable[str], on_failure: OnFailure
+) -> tuple[list[JobSource], Counter[str]]:
     """Each file once, in order, and by extension how many files the folders and patterns left out.
 
     What cannot be listed is reported, and the rest goes on.
     """
-    found: dict[Path, Source] = {}
+    found: dict[Path, JobSource] = {}
     others: set[Path] = set()
     for argument in arguments:
         try:
-            sources = _expand(argument, report, others)
+            sources = _expand(argument, on_failure, others)
         except FastdetError as error:
-            report(SourceError(str(error), argument or "''"))
+            on_failure(SourceError(str(error), argument or "''"))
             continue
         for source in sources:
             found.setdefault(absolute(source.path), source)
@@ -70,7 +72,7 @@ def find_sources(arguments: Iterable[str], report: Report) -> tuple[list[Source]
     return marking_shared_stems(sources), left_out
 
 
-def marking_shared_stems(sources: list[Source]) -> list[Source]:
+def marking_shared_stems(sources: list[JobSource]) -> list[JobSource]:
     stems = [os.path.splitext(x.name)[0].casefold() if not x.is_video else None for x in sources]  # noqa: PTH122
     uses = Counter(filter(None, stems))
     return [
@@ -92,13 +94,13 @@ def check_not_input(path: Path, inputs: frozenset[Path]) -> None:
         raise FastdetError(f"{path}: this is an input, so a result will not replace it")
 
 
-def _expand(argument: str, report: Report, others: set[Path]) -> list[Source]:
+def _expand(argument: str, on_failure: OnFailure, others: set[Path]) -> list[JobSource]:
     if not argument:  # An unset shell variable should not stand for the working folder.
         raise FastdetError("expected a path, got an empty argument")
     path = Path(argument)
     with naming(path):
         if path.is_dir():
-            files = _media_among(_walk(path, report), path, others)
+            files = _media_among(_walk(path, on_failure), path, others)
             sources = [_source(file, file.relative_to(path)) for file in files]
         elif path.suffix.lower() == ".txt" and path.exists():
             sources = _below_common_folder(list(listed_paths(path)))
@@ -117,9 +119,9 @@ def _expand(argument: str, report: Report, others: set[Path]) -> list[Source]:
     return sources
 
 
-def _walk(folder: Path, report: Report) -> Iterator[Path]:
+def _walk(folder: Path, on_failure: OnFailure) -> Iterator[Path]:
     def unreadable(error: OSError) -> None:
-        report(SourceError(f"{error.filename}: {error.strerror}", error.filename))
+        on_failure(SourceError(f"{error.filename}: {error.strerror}", error.filename))
 
     visited = set()
     for parent, folders, files in os.walk(folder, onerror=unreadable, followlinks=True):
@@ -162,11 +164,11 @@ def _is_result(path: Path) -> bool:
     return bool(DRAWING.fullmatch(path.name)) or path.parent.suffix == ".labels"
 
 
-def _source(path: Path, name: Path) -> Source:
-    return Source(path, name, name.as_posix())
+def _source(path: Path, name: Path) -> JobSource:
+    return JobSource(path, name, name.as_posix())
 
 
-def _below_common_folder(paths: list[Path], *folders: Path) -> list[Source]:
+def _below_common_folder(paths: list[Path], *folders: Path) -> list[JobSource]:
     """Sources named from the deepest folder that holds the paths, and holds or is each folder."""
     parts = [absolute(path).parts for path in paths]
     parents = *(each[:-1] for each in parts), *(absolute(folder).parts for folder in folders)

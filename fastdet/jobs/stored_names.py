@@ -7,14 +7,16 @@ from dataclasses import replace
 from pathlib import Path
 
 from fastdet.files import absolute
-from fastdet.jobs.sources import Source, marking_shared_stems
+from fastdet.jobs.sources import JobSource, marking_shared_stems
 from fastdet.store import ledger
 from fastdet.store.fingerprint import Fingerprint
-from fastdet.store.inventory import Stored
+from fastdet.store.inventory import StoredSource
 from fastdet_kernels.errors import FastdetError
 
 
-def under_stored_names(sources: Sequence[Source], stored: Sequence[Stored]) -> list[Source]:
+def under_stored_names(
+    sources: Sequence[JobSource], stored: Sequence[StoredSource]
+) -> list[JobSource]:
     """The sources, of which those that have results keep the names that these were given.
 
     A name depends on how a file is reached, and on the other files of a list or a job.
@@ -24,7 +26,7 @@ def under_stored_names(sources: Sequence[Source], stored: Sequence[Stored]) -> l
     by_name, by_location = {x.name: x for x in stored}, defaultdict[Path, list[Path]](list)
     for each in stored:
         by_location[each.location].append(each.name)
-    names: dict[Source, Path] = {}
+    names: dict[JobSource, Path] = {}
     taken: set[str] = set()
     for source in sources:
         if own := by_location.get(absolute(source.path)):
@@ -45,7 +47,7 @@ def under_stored_names(sources: Sequence[Source], stored: Sequence[Stored]) -> l
     return marking_shared_stems([replace(x, name=names.get(x, x.name)) for x in sources])
 
 
-def _name_before_a_move(source: Source, by_name: dict[Path, Stored]) -> Path | None:
+def _name_before_a_move(source: JobSource, by_name: dict[Path, StoredSource]) -> Path | None:
     """The name of results that fit the source's path and content, though not its location."""
     candidates = [by_name[name] for name in _tails(source.path) if name in by_name]
     if all(x.name == source.name for x in candidates):

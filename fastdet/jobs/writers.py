@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdet.jobs.sources import Source, check_not_input
+from fastdet.jobs.sources import JobSource, check_not_input
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, pieces_of, save_drawn_image
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from fastdet.media.video.reader import VideoInfo
 
 
-class Results:
+class Writer:
     """The results of a job that only prints. Each subclass saves something.
 
     Attributes:
@@ -35,7 +35,7 @@ class Results:
 
     info: "VideoInfo"
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: JobSource) -> None:
         self.source, self.label = source, source.label
         self.needs_frames, self.draws = True, False
         self.after: Position | None = None
@@ -62,14 +62,14 @@ class Results:
         """Release files and locks. This is called whether or not `finish` was."""
 
 
-MakeResults = Callable[[Source], Results]
+MakeWriter = Callable[[JobSource], Writer]
 
 
-class DrawingOnly(Results):
+class DrawingWriter(Writer):
     """The drawings of a job that prints its records. Each run makes them anew."""
 
     def __init__(
-        self, folder: Path, inputs: frozenset[Path], choice: FrameChoice, source: Source
+        self, folder: Path, inputs: frozenset[Path], choice: FrameChoice, source: JobSource
     ) -> None:
         super().__init__(source)
         self.draws, self._base, self._inputs = True, folder / source.name, inputs

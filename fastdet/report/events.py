@@ -16,7 +16,7 @@ _SLACK = 0.002  # Matroska rounds each time to a millisecond.
 
 
 @dataclass(slots=True, eq=False)
-class Event:
+class ClassEvent:
     """For an image, an event is one class on one page, and its times are None."""
 
     source: SavedSource
@@ -47,7 +47,7 @@ class Timeline:
     """One source's events in order of their start, and the stretch that its records cover."""
 
     source: SavedSource
-    events: list[Event] = field(default_factory=list)
+    events: list[ClassEvent] = field(default_factory=list)
     empty_pages: list[int] = field(default_factory=list)
     frames: int = 0
     start: float = 0.0
@@ -68,7 +68,7 @@ def find_events(source: SavedSource, gap: float) -> Timeline:
     So frames that follow one another are in one event, however seldom the video was sampled,
     unless the recording stopped between them.
     """
-    timeline, latest = Timeline(source), dict[str, Event]()
+    timeline, latest = Timeline(source), dict[str, ClassEvent]()
     missed_at: dict[str, float] = {}
     by_name: dict[str, list[Detection]] = {}
     for record, follows_outage in marking_outages(source.records, gap + _SLACK):
@@ -83,7 +83,7 @@ def find_events(source: SavedSource, gap: float) -> Timeline:
         for name, group in by_name.items():
             has_ended = time - missed_at.pop(name, time) > gap + _SLACK
             if has_ended or name not in latest or not source.is_video:
-                latest[name] = Event(source, sys.intern(name), record["time"])
+                latest[name] = ClassEvent(source, sys.intern(name), record["time"])
                 timeline.events.append(latest[name])
             latest[name].add(record, group)
         if not by_name and not source.is_video:

@@ -15,7 +15,7 @@ from urllib.parse import quote
 import jinja2
 
 from fastdet.files import write_whole
-from fastdet.report.events import Event, Timeline
+from fastdet.report.events import ClassEvent, Timeline
 from fastdet.report.selection import Points, Selection
 from fastdet.report.tracks import Track
 from fastdet.store.saved_results import SavedSource
@@ -45,13 +45,13 @@ class Page:
         self.totals = defaultdict[str, _Total](_Total)
         self.videos: dict[SavedSource, tuple[float, float]] = {}
         self.frames = self.photos = self.empty_photos = self.event_count = 0
-        self.thumbnails: dict[Event, Path] = {}
-        self.clips: dict[Event, Path] = {}
+        self.thumbnails: dict[ClassEvent, Path] = {}
+        self.clips: dict[ClassEvent, Path] = {}
         self.tracks = None if tracks is None else Counter(track.name for track in tracks)
         self.crossings = Counter(
             (x.line, x.name, x.direction) for track in tracks or () for x in track.crossings
         )
-        self._events: list[Event] = []
+        self._events: list[ClassEvent] = []
 
     def add(self, timeline: Timeline) -> None:
         events = timeline.events
@@ -70,7 +70,7 @@ class Page:
         if len(self._events) > 2 * MOST_EVENTS:
             self._keep_best()
 
-    def events_by_source(self) -> list[list[Event]]:
+    def events_by_source(self) -> list[list[ClassEvent]]:
         """The events that the page shows."""
         self._keep_best()
         return [list(group) for _, group in groupby(self._events, attrgetter("source"))]

@@ -16,7 +16,7 @@ import numpy as np
 from fastdet.files import is_disk_full, replacing, write_whole
 from fastdet.media.choice import Position
 from fastdet.report.destination import ReportFolder
-from fastdet.report.events import Event
+from fastdet.report.events import ClassEvent
 from fastdet.report.rates import RetimedSource
 from fastdet.report.safe_names import distinct_names
 from fastdet.store.ledger import digest_of
@@ -123,8 +123,8 @@ def explain_failures(results: SavedResults) -> None:
 
 
 def make_thumbnails(
-    results: SavedResults, events: Sequence[Event], folder: ReportFolder
-) -> dict[Event, Path]:
+    results: SavedResults, events: Sequence[ClassEvent], folder: ReportFolder
+) -> dict[ClassEvent, Path]:
     """For the events of one source. The page draws the boxes, so later reports reuse these."""
     source, paths = events[0].source, {}
     if source.is_feed:
@@ -170,10 +170,10 @@ def make_crops(
 
 def make_clips(
     results: SavedResults,
-    events: Sequence[Event],
+    events: Sequence[ClassEvent],
     folder: ReportFolder,
     file_names: Mapping[str, str],
-) -> dict[Event, Path]:
+) -> dict[ClassEvent, Path]:
     """For the events of one video: all of its frames around each, however few were detected on."""
     source, paths = events[0].source, {}
     for event in events:
@@ -200,7 +200,7 @@ def is_cut_from(file: Path, sources: Collection[Path]) -> bool:
     return "~" in file.name and any(with_ending(x, ending[0]) == below for x in sources)
 
 
-def _span(event: Event) -> tuple[float, float]:
+def _span(event: ClassEvent) -> tuple[float, float]:
     return (event.start or 0) - _CLIP_MARGIN, (event.end or 0) + _CLIP_MARGIN
 
 

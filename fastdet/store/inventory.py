@@ -19,7 +19,7 @@ from fastdet_kernels.errors import FastdetError
 
 
 @dataclass(eq=False)
-class Stored:
+class StoredSource:
     """One source's records in an output folder, finished or not."""
 
     real_folder: Path
@@ -52,7 +52,7 @@ class Stored:
         return self.size_now is not None or os.path.exists(self.label)  # noqa: PTH110
 
 
-def stored_in(folder: Path, needs_all: bool = False) -> Iterator[Stored]:
+def stored_in(folder: Path, needs_all: bool = False) -> Iterator[StoredSource]:
     """Each source that has records in `folder`. A damaged entry raises only with `needs_all`."""
     root, real_folder = folder / ledger.LEDGER / "sources", folder.resolve()
     for path in sorted(x for x in root.rglob("*.json") if x.is_file()):
@@ -64,34 +64,34 @@ def stored_in(folder: Path, needs_all: bool = False) -> Iterator[Stored]:
             name = Path(entry.name) if entry.name else path.relative_to(root).with_suffix("")
             records = output_path(folder / name, "jsonl", entry.is_video)
             if present := next(filter(os.path.exists, (records, unfinished(records))), None):
-                yield Stored(real_folder, name, present, entry)
+                yield StoredSource(real_folder, name, present, entry)
 
 
-def superseded(stored: Sequence[Stored]) -> set[Stored]:
+def superseded(stored: Sequence[StoredSource]) -> set[StoredSource]:
     """The results whose source has others here too: it was renamed, or done under two names."""
-    alike = defaultdict[object, list[Stored]](list)
+    alike = defaultdict[object, list[StoredSource]](list)
     for each in stored:
         alike[size_and_ends(each.entry.identity)].append(each)
     return {x for group in alike.values() if len(group) > 1 for x in _superseded_among(group)}
 
 
-def _superseded_among(alike: list[Stored]) -> Iterator[Stored]:
+def _superseded_among(alike: list[StoredSource]) -> Iterator[StoredSource]:
     """Of results whose sources look alike, those that later results replace.
 
     Equal files that exist together are copies, and each counts. A file that is gone was renamed if
     an equal one was first met later.
     """
-    by_location: dict[Path, Stored] = {}
+    by_location: dict[Path, StoredSource] = {}
     for each in sorted(alike, key=lambda x: x.entry.location is None):
         if by_location.setdefault(each.location, each) is not each:
             yield each
     here = {x for x in by_location.values() if x.size_now == x.entry.identity[0]}
     identities_here = {tuple(x.entry.identity) for x in here}
 
-    def kept_its_time(each: Stored) -> bool:  # As a renamed file does.
+    def kept_its_time(each: StoredSource) -> bool:  # As a renamed file does.
         return each not in here and tuple(each.entry.identity) in identities_here
 
-    def arrival(each: Stored) -> int:  # Version 1 stored none.
+    def arrival(each: StoredSource) -> int:  # Version 1 stored none.
         return each.entry.job_started or -kept_its_time(each)
 
     newcomers: list[str | None] = []  # The contents of later files that have replaced none yet.

@@ -15,11 +15,11 @@ from typing import Any
 
 from fastdet import catalogue
 from fastdet.addresses import is_address
-from fastdet.files import Report, SourceError, naming, read_lines, read_text
+from fastdet.files import OnFailure, SourceError, naming, read_lines, read_text
 from fastdet.media.choice import FrameChoice
 from fastdet.store import ledger
 from fastdet.store.fingerprint import Fingerprint
-from fastdet.store.inventory import Stored, stored_in, superseded
+from fastdet.store.inventory import StoredSource, stored_in, superseded
 from fastdet.store.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
 from fastdet.store.records import Record, is_whole_line, parse_record, read_records
 from fastdet_kernels.errors import FastdetError
@@ -55,16 +55,18 @@ class SavedResults:
         failures: The messages that have been reported.
     """
 
-    def __init__(self, path: Path, report: Report | None = None, moved_to: Path | None = None):
-        """Without `report`, a failure raises. `moved_to` is a folder that holds the sources now."""
+    def __init__(
+        self, path: Path, on_failure: OnFailure | None = None, moved_to: Path | None = None
+    ):
+        """Without `on_failure`, a failure raises. `moved_to` is where the sources are now."""
         with naming(path):
             path.stat()
-        self.path, self._report, self._moved_to = path, report, moved_to
+        self.path, self._on_failure, self._moved_to = path, on_failure, moved_to
         self.folder = path if path.is_dir() else path.parent
         self.problems: dict[Path, str] = {}
         self.without_records: list[SavedSource] = []
         self.failures: set[str] = set()
-        self._stored: list[Stored] = []
+        self._stored: list[StoredSource] = []
         self._loose: list[Path] = []
         own_entry = ledger.read_entry(path / ledger.LEDGER / "folder.json", ledger.FolderEntry)
         self.settings: dict[str, Any] = own_entry.settings if own_entry else {}
@@ -119,12 +121,12 @@ class SavedResults:
 
     def fail(self, name: Path, problem: str) -> None:
         """Report, once, that something asked for cannot be done for one source."""
-        if self._report is None:
+        if self._on_failure is None:
             raise FastdetError(f"{name}: {problem}")
         if (message := f"{name}: {problem}") not in self.failures:
             self.failures.add(message)
             self.problems[name] = problem
-            self._report(SourceError(message, name))
+            self._on_failure(SourceError(message, name))
 
     def _list_stored(self) -> None:
         everything, digest = list(stored_in(self.path)), ledger.digest_of(self.settings)
@@ -204,7 +206,7 @@ class SavedResults:
                         found["class_id"] = self._id_of(found["name"], found["class_id"], keeps_ids)
                 yield record
         except FastdetError as error:
-            if self._report is None:
+            if self._on_failure is None:
                 raise
             self.fail(name, str(error).replace(str(file), file.name))
 

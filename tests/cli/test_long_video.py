@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 
 from fastdet.jobs import parts, runner
-from fastdet.jobs.file_writers import _SavedPart
+from fastdet.jobs.file_writers import _PartWriter
 from fastdet.store import drawings
 from fastdet.store.journal import Journal
 from tests.cli.commands import (
@@ -226,14 +226,14 @@ def test_a_damaged_video_gives_the_records_and_one_error_of_one_worker(name, spo
 @pytest.mark.parametrize("frame", [20, 75, 190])
 def test_frames_that_are_redone_after_a_parts_fault_are_counted_once(monkeypatch, options, frame):
     camera()
-    alone, write = run(f"cam.mp4 {options} --out whole"), _SavedPart.write
+    alone, write = run(f"cam.mp4 {options} --out whole"), _PartWriter.write
 
     def failing(part, record, drawn):
         if record["frame"] == frame:
             part.note_damage("a frame has errors")
         write(part, record, drawn)
 
-    monkeypatch.setattr(_SavedPart, "write", failing)
+    monkeypatch.setattr(_PartWriter, "write", failing)
     shared = run(f"cam.mp4 {options} --out out --workers 4")
     assert counts(shared) == counts(alone)
     assert contents("out") == contents("whole")
