@@ -9,6 +9,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
+from fastdet.models.class_choice import chosen_classes, own_spelling
 from fastdet.report.objects import one_box_each
 from fastdet.report.rates import ASK_FOR_RATE, RetimedSource, checking_rate
 from fastdet.store.records import Record
@@ -42,6 +43,8 @@ class Selection:
         rate: float | None = None,
     ) -> None:
         """`rate` is the frames a second of the videos that state none."""
+        if classes:
+            classes = [own_spelling(x, results.names) if isinstance(x, str) else x for x in classes]
         self.results, self.zones, self.excluded_zones = results, zones, excluded_zones
         self.conf, self.classes, self._rate = conf, classes, rate
         self.lacking_rate: set[Path] = set()
@@ -113,8 +116,6 @@ class Selection:
         names, saved_ids = self.results.names, self.results.settings.get("classes")
         ids = {number for number, name in enumerate(names) if wanted in (number, name)}
         if self.results.knows_all_names and not ids:
-            from fastdet.models.class_choice import chosen_classes  # It imports PyTorch.
-
             chosen_classes(wanted, names)  # This raises, with a guess at what was meant.
         if ids and saved_ids is not None and ids.isdisjoint(saved_ids):
             raise FastdetError(

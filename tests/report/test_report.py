@@ -297,3 +297,11 @@ def test_only_a_reports_own_files_are_replaced_or_removed():
         listing.write(f"\n{json.dumps('../../squares.cfg')}")
     fastdet("report in --conf 1")
     assert (thumbnails("in"), Path("squares.cfg").exists()) == (["a.png", "a.png.jsonl"], True)
+
+
+def test_a_class_is_selected_by_any_spelling_that_detect_takes():
+    save("a.png", red=[(16, 16)], blue=[(64, 32)])
+    Path("room.names").write_text("sofa\ntvmonitor\n")
+    run("a.png --names room.names --out out")
+    fastdet("report out --classes couch")
+    assert events() == [("a.png", "sofa")]
