@@ -34,7 +34,7 @@ from fastdet.store.exports import check_installed
 from fastdet.store.formats import as_text, with_file_name
 from fastdet.store.ledger import LEDGER
 from fastdet.streams.feeds import Feed, is_feed, open_feeds
-from fastdet.threads.crew import usable_cores
+from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 
 _DRAWINGS = Path("fastdet-out")

@@ -16,7 +16,7 @@ from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.shares import Job, Share, ShareResult, Shares, run_share
 from fastdet.jobs.sources import JobSource
 from fastdet.jobs.tally import Tally
-from fastdet.threads.crew import usable_cores
+from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 
 _SECONDS_TO_STOP = 10

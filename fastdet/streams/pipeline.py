@@ -17,7 +17,8 @@ from fastdet.inference.tiles import TooManyTiles
 from fastdet.streams import batching
 from fastdet.streams.batching import Gathered, gather
 from fastdet.streams.events import End, Event, Frame, FrameSource
-from fastdet.threads.crew import Crew, Producer, usable_cores
+from fastdet.threads.cores import usable_cores
+from fastdet.threads.crew import Crew, Producer
 from fastdet_kernels.errors import FastdetError
 
 _SECONDS_FOR_A_BATCH = 2.0

@@ -7,7 +7,6 @@ from contextlib import closing
 from typing import Any, Self, TypeVar
 
 from fastdet.threads.channel import Channel
-from fastdet.threads.cores import usable_cores as usable_cores
 
 _Item = TypeVar("_Item")
 Producer = Generator[_Item | None, None, None]

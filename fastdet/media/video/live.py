@@ -14,8 +14,10 @@ from fastdet.addresses import PASSWORD_VARIABLE, Address
 from fastdet.media.choice import FrameChoice
 from fastdet.media.depth import to_bytes
 from fastdet.media.video.container import ANY_TAGS, FORMATS, MAX_PIXELS, picture_track
+from fastdet.media.video.decoder import MOST_THREADS
 from fastdet.media.video.frames import DecodedFrame, aspect_follower, orientation_of, raw_values
 from fastdet.media.video.refusals import unsupported_demand
+from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 
 SECONDS_TO_OPEN, SECONDS_TO_READ = 5.0, 5.0
@@ -122,8 +124,8 @@ def configure_live(stream: av.VideoStream) -> None:
     if (codec := stream.codec_context) is None:
         raise av.DecoderNotFoundError(0, "FFmpeg has no decoder for this codec")
     # With a thread for each slice, the H.264 decoder does not notice damage.
-    codec.thread_type, codec.thread_count = "SLICE", 1 if codec.name == "h264" else 0
-    codec.options = {"max_pixels": str(MAX_PIXELS)}
+    codec.thread_count = 1 if codec.name == "h264" else min(usable_cores(), MOST_THREADS)
+    codec.thread_type, codec.options = "SLICE", {"max_pixels": str(MAX_PIXELS)}
 
 
 def _clean_frames(

@@ -5,7 +5,6 @@ Where skipping misleads, the rest comes from decoding every frame.
 """
 
 import math
-import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
@@ -21,6 +20,7 @@ from fastdet.media.video.frames import DecodedFrame
 from fastdet.media.video.packets import Packet, ignore, read_packets
 from fastdet.media.video.reader import VideoInfo, read_video
 from fastdet.media.video.skipping import LostCount, skip_groups
+from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 
 Span = tuple[float, float]
@@ -42,7 +42,7 @@ class Seeker:
 
         With `rate`, a frame's time is its number over that, whatever the file says.
         """
-        self._path, self._choice, self._threads = path, choice, os.cpu_count() or 1
+        self._path, self._choice, self._threads = path, choice, usable_cores()
         self._is_damaged, self._rate = is_damaged, rate
         with closing(read_video(path, choice, 1, ignore)) as reading:
             info = next(x for x in reading if isinstance(x, VideoInfo))

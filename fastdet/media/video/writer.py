@@ -17,6 +17,7 @@ from av.container import OutputContainer
 from fastdet.files import naming, replacing
 from fastdet.media.video.container import open_video
 from fastdet.media.video.packets import ignore, read_packets
+from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.sampling import covered
 
@@ -72,6 +73,8 @@ class Piece:
             (codec.height, codec.width), codec.pix_fmt = self._size, "yuv420p"
             codec.time_base = self._stream.time_base = Fraction(1, _TICKS)
             codec.sample_aspect_ratio, codec.thread_type = pixel_aspect, "AUTO"
+            # This is x264's own rule, but x264 would count cores beyond a container's quota.
+            codec.thread_count = min(usable_cores() * 3 // 2, (codec.height + 15) // 32 or 1)
             # What OpenCV's conversion gives.
             codec.colorspace, codec.color_range = _BT601, _LIMITED_RANGE
             codec.color_primaries = codec.color_trc = _BT709
