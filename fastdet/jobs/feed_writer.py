@@ -118,12 +118,10 @@ class FeedWriter(Writer):
             from fastdet.media.video.writer import Piece
 
             self._journal.flush()  # The drawing must never be ahead of the records.
-            piece, self._piece = self._piece, None  # Closing one whose write failed can crash.
-            piece = piece or Piece(
+            self._piece = self._piece or Piece(
                 paths.piece_path(self._base, 0), drawn.shape[:2], _NOMINAL_RATE, Fraction(1), True
             )
-            piece.write(drawn, record["time"] or 0)
-            self._piece = piece
+            self._piece.write(drawn, record["time"] or 0)
 
     def flush(self) -> None:
         if self._journal is None:

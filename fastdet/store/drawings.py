@@ -87,9 +87,8 @@ class DrawnVideo:
             with naming(path):
                 path.parent.mkdir(parents=True, exist_ok=True)
             self._piece = Piece(path, self._size, self._choice.rate(info.rate), info.pixel_aspect)
-        piece, self._piece = self._piece, None  # Closing one whose write failed can crash FFmpeg.
-        piece.write(bgr, time)
-        self._piece, self.frames = piece, self.frames + 1
+        self._piece.write(bgr, time)
+        self.frames += 1
         if self.frames % _PIECE_FRAMES == 0:
             self._end_piece()
 

@@ -57,7 +57,7 @@ class Piece:
         live: bool = False,
     ) -> None:
         """A `live` one holds no frames back, so that a kill loses under a second of them."""
-        self._path, self._clock = path, _Clock(rate)
+        self._path, self._clock, self._has_failed = path, _Clock(rate), False
         self._size = size[0] + size[0] % 2, size[1] + size[1] % 2
         fragments = {"movflags": "empty_moov+default_base_moof"}
         fragments["frag_duration"] = "400000" if live else "1000000"
@@ -83,12 +83,17 @@ class Piece:
         planes = cv2.cvtColor(_fitted(bgr, self._size), cv2.COLOR_BGR2YUV_I420)
         frame = av.VideoFrame.from_ndarray(np.asarray(planes, np.uint8), "yuv420p")
         frame.pts, frame.time_base = self._clock.tick(seconds), Fraction(1, _TICKS)
-        with _writing(self._path):
-            self._container.mux(self._stream.encode(frame))
+        try:
+            with _writing(self._path):
+                self._container.mux(self._stream.encode(frame))
+        except FastdetError:
+            self._has_failed = True
+            raise
 
     def close(self) -> None:
         with _writing(self._path), self._container:
-            self._container.mux(self._stream.encode())
+            if not self._has_failed:  # Muxing after a failure can crash FFmpeg.
+                self._container.mux(self._stream.encode())
 
 
 def measure_piece(path: Path) -> tuple[int, tuple[int, int] | None]:
