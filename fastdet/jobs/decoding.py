@@ -2,6 +2,7 @@
 
 import threading
 from contextlib import closing
+from fractions import Fraction
 
 from fastdet.jobs.feed_writer import LiveSource
 from fastdet.jobs.writers import Writer
@@ -16,6 +17,7 @@ from fastdet_kernels.errors import FastdetError
 # In one frame of each video that is being drawn, since its decoder and encoder keep dozens.
 _MOST_DRAWN_PIXELS = 3840 * 2160
 _SECONDS_BETWEEN_CHECKS = 0.05
+_NOMINAL_RATE = Fraction(25)  # For a feed's drawn video, whose frames keep their own times.
 
 
 class DrawingRoom:
@@ -93,7 +95,9 @@ class SourceReader(FrameSource):
             raise FastdetError(f"{self.name}: reading failed with {error!r}") from error
 
     def _arrivals(self, feed: Feed) -> Producer[Begin | Frame]:
-        writer = self.writer
+        from fastdet.media.video.reader import VideoInfo
+
+        writer, aspect = self.writer, None
         first = writer.after.frame + 1 if writer.after else 0
         with closing(feed.read()) as frames:
             for frame in frames:
@@ -102,6 +106,10 @@ class SourceReader(FrameSource):
                 if feed.damage:
                     writer.note_damage(feed.damage)
                 if isinstance(frame, Frame):
+                    if writer.draws and frame.picture and frame.picture.pixel_aspect != aspect:
+                        aspect = frame.picture.pixel_aspect
+                        shape = Fraction(aspect).limit_denominator(2**12)
+                        yield Begin(self, VideoInfo(_NOMINAL_RATE, 0, shape))
                     frame.source, frame.index = self, first + frame.index
                     frame.bgr = frame.bgr if writer.draws else None
                 yield frame

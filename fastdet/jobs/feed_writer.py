@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
-from fractions import Fraction
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,7 +29,6 @@ from fastdet_kernels.errors import FastdetError
 if TYPE_CHECKING:
     from fastdet.media.video.writer import Piece
 
-_NOMINAL_RATE = Fraction(25)  # The drawn frames keep their own times.
 _LONGEST_NAME = 80
 
 
@@ -118,9 +116,9 @@ class FeedWriter(Writer):
             from fastdet.media.video.writer import Piece
 
             self._journal.flush()  # The drawing must never be ahead of the records.
-            self._piece = self._piece or Piece(
-                paths.piece_path(self._base, 0), drawn.shape[:2], _NOMINAL_RATE, Fraction(1), True
-            )
+            if self._piece is None:
+                path, (rate, _, aspect) = paths.piece_path(self._base, 0), self.info
+                self._piece = Piece(path, drawn.shape[:2], rate, aspect, live=True)
             self._piece.write(drawn, record["time"] or 0)
 
     def flush(self) -> None:

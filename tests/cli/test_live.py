@@ -4,9 +4,11 @@ import random
 import signal
 import subprocess
 from collections import Counter
+from fractions import Fraction
 from pathlib import Path
 from unittest import mock
 
+import av
 import pytest
 
 import fastdet
@@ -21,6 +23,7 @@ from tests.report.results import rows
 from tests.streams.cameras import (
     PASSWORD,
     RtspCamera,
+    http_camera,
     mjpeg_camera,
     needs_mediamtx,
     own_camera_key,  # noqa: F401
@@ -134,6 +137,23 @@ def test_each_run_of_a_pipe_is_a_source_and_a_stopped_one_is_named():
     with piping(content):
         run("pipe --out out")
     assert {str(x.source) for x in fastdet.read("out")} == {"pipe (run 2)", "pipe (run 3)"}
+
+
+@pytest.mark.parametrize("shape", [Fraction(1), Fraction(2), Fraction(10, 11)])
+def test_the_drawn_video_of_a_pipe_or_a_camera_declares_the_shape_of_its_pixels(shape):
+    def declare(stream):
+        stream.codec_context.sample_aspect_ratio = shape
+
+    content = write_clip("a.ts", prepare=declare).read_bytes()
+    with piping(content):
+        run("pipe --out out --draw")
+    with http_camera(lambda _: (200, {}, [content])) as (url, _), stopped_after(2):
+        run(f"{url}/a --out out --draw", status=130)
+    declared = []
+    for path in found("*.drawn.mp4"):
+        with av.open(path) as drawn:
+            declared.append(drawn.streams.video[0].sample_aspect_ratio)
+    assert declared == [shape, shape]
 
 
 def test_a_damaged_pipe_fails_and_is_read_as_damaged():
