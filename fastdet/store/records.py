@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
 
 _encode = json.JSONEncoder(check_circular=False).encode
+_decode = json.JSONDecoder().decode  # `json.loads` would guess each line's encoding anew.
 _MOST_CLASSES = 2**20
 
 
@@ -82,7 +83,7 @@ def is_whole_line(line: bytes) -> bool:
 
 def parse_record(path: Path, number: int, line: bytes) -> Record:
     try:
-        record: Record = json.loads(line)
+        record: Record = _decode(line.decode("utf-8", "surrogatepass").removeprefix("\ufeff"))
         if _is_sound(record):
             return record
     except (ValueError, TypeError, LookupError, OverflowError, RecursionError):
@@ -120,7 +121,7 @@ def read_records(path: Path, may_be_torn: bool = False) -> Generator[Record, Non
     with naming(path), path.open("rb") as file:
         for number, line in enumerate(file, 1):
             stop_if_interrupted()
-            if not line.strip():
+            if line.isspace():
                 continue
             try:
                 record = parse_record(path, number, line)
