@@ -15,11 +15,10 @@ from fastdet.jobs.sources import JobSource, check_not_input
 from fastdet.jobs.stored_names import under_stored_names
 from fastdet.options import Format
 from fastdet.store import ledger, paths
-from fastdet.store.drawings import pieces_of
 from fastdet.store.exports import export_table
 from fastdet.store.fingerprint import Fingerprint
 from fastdet.store.formats import with_file_name
-from fastdet.store.inventory import StoredSource, stored_in, superseded
+from fastdet.store.inventory import StoredSource, owned_files, page_files, stored_in, superseded
 from fastdet.store.ledger import FolderEntry, SourceEntry
 from fastdet.store.locks import locked, reserved
 from fastdet.store.records import Record, read_records
@@ -59,11 +58,10 @@ class OutputFolder:
         return kinds
 
     def entry_path(self, source: JobSource) -> Path:
-        return paths.with_ending(self.path / ledger.LEDGER / "sources" / source.name, ".json")
+        return ledger.source_entry_path(self.path, source.name)
 
     def parts_folder(self, source: JobSource) -> Path:
-        """Where the parts of a video that was cut keep their records, until they are joined."""
-        return self.entry_path(source).with_suffix(".cuts")
+        return ledger.parts_folder(self.path, source.name)
 
     @property
     def skips_still(self) -> bool:
@@ -95,7 +93,7 @@ class OutputFolder:
                 )
                 is_new = self.format in paths.TABLE_SUFFIXES and self.format not in entry.tables
                 if is_new and not all(source.is_video for source in sources):
-                    self._take(self._table_path(self.format))
+                    self._take(paths.images_table(self.path, self.format))
                     entry.tables.append(self.format)
                 ledger.write_entry(self._own_entry, entry)
                 ledger.write_names(self.path, self.names)
@@ -119,9 +117,9 @@ class OutputFolder:
         # A rerun on one file, or on a subfolder, does not change where the others start from.
         entry.path_below = max(source.path_below, entry.path_below or "", key=len)
         if added := [kind for kind in self.kinds(source) if kind not in entry.outputs]:
-            owned = set(self._files(source, entry))
+            owned = set(owned_files(self.path, source.name, entry))
             entry.outputs = [*entry.outputs, *added]
-            for path in self._files(source, entry):
+            for path in owned_files(self.path, source.name, entry):
                 if path not in owned:
                     self._take(path)
         if entry != before:
@@ -129,7 +127,7 @@ class OutputFolder:
         return entry
 
     def claim_next_page(self, source: JobSource, entry: SourceEntry) -> None:
-        for path in self._page_files(source, entry, entry.pages):
+        for path in page_files(self.path / source.name, entry, entry.pages):
             self._take(path)
         entry.pages += 1
         self.save_entry(source, entry)
@@ -147,8 +145,8 @@ class OutputFolder:
             repeats = superseded(current)
             images = [x for x in current if not x.entry.is_video and x not in repeats]
             for kind in tables:
-                check_not_input(self._table_path(kind), self.inputs)
-                self.export(_records(images, kind), kind, self._table_path(kind))
+                check_not_input(table := paths.images_table(self.path, kind), self.inputs)
+                self.export(_records(images, kind), kind, table)
         orphans = [x for x in current if not x.has_source]
         gone = {x.location for x in orphans}
         renamed = gone - {x.location for x in orphans if x not in repeats}
@@ -164,10 +162,7 @@ class OutputFolder:
 
     @property
     def _own_entry(self) -> Path:
-        return self.path / ledger.LEDGER / "folder.json"
-
-    def _table_path(self, kind: Format) -> Path:
-        return self.path / f"images{paths.TABLE_SUFFIXES[kind]}"
+        return ledger.folder_entry_path(self.path)
 
     def _location(self, source: JobSource) -> str:
         try:
@@ -193,7 +188,7 @@ class OutputFolder:
                 f"({', '.join(changed)}). {_WAYS_ON}"
             )
         for kind in entry.tables:
-            self._remove(self._table_path(kind))
+            self._remove(paths.images_table(self.path, kind))
         return FolderEntry(self.settings)
 
     def _keeps_results(self, source: JobSource, entry: SourceEntry, now: Fingerprint) -> bool:
@@ -206,33 +201,12 @@ class OutputFolder:
             cause = "a file with another modification time, and too early a fastdet to compare them"
         else:
             cause = "another file, or from this one before it changed"
-        stale = list(filter(os.path.lexists, self._files(source, entry)))
+        stale = list(filter(os.path.lexists, owned_files(self.path, source.name, entry)))
         if stale and not self.overwrite:
             raise FastdetError(f"{source.path}: {stale[0]} comes from {cause}. {_WAYS_ON}")
         for path in reversed(stale):
             self._remove(path)
         return False
-
-    def _files(self, source: JobSource, entry: SourceEntry) -> list[Path]:
-        """The files that the entry says a source owns, whether or not they are written yet."""
-        base = self.path / source.name
-        files = [paths.output_path(base, kind, entry.is_video) for kind in entry.outputs]
-        for page in range(1, entry.pages):
-            files += self._page_files(source, entry, page)
-        if entry.is_video and "jsonl" in entry.outputs:
-            files.append(paths.unfinished(paths.output_path(base, "jsonl", True)))
-        if entry.cuts:
-            files.append(self.parts_folder(source))
-        if entry.is_video and "drawn" in entry.outputs:
-            files += [*pieces_of(base), *(paths.piece_path(base, x) for x in entry.pieces)]
-        return files
-
-    def _page_files(self, source: JobSource, entry: SourceEntry, page: int) -> Iterator[Path]:
-        """What a page after the first adds to an image's files."""
-        if "drawn" in entry.outputs:
-            yield paths.page_drawing(self.path / source.name, page)
-        if page == 1 and {"yolo", "short-yolo"} & set(entry.outputs):
-            yield paths.labels_folder(self.path / source.name)
 
     def _take(self, path: Path) -> None:
         if os.path.lexists(path):

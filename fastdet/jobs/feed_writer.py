@@ -1,6 +1,5 @@
 """Cameras and pipes as a job's sources, and their results in an output folder."""
 
-import os
 import re
 import time
 from collections.abc import Sequence
@@ -12,24 +11,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fastdet.addresses import TAG, parse_address
-from fastdet.files import naming, write_whole
+from fastdet.files import write_whole
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.sources import JobSource
 from fastdet.jobs.writers import Writer
 from fastdet.media.choice import Position
-from fastdet.store import paths
+from fastdet.store import feed_folders, paths
 from fastdet.store.journal import Journal
-from fastdet.store.ledger import digest_of
-from fastdet.store.records import Record, read_records
+from fastdet.store.records import Record
 from fastdet.streams.feeds import Feed
 from fastdet_kernels.errors import FastdetError
 
 if TYPE_CHECKING:
     from fastdet.media.video.writer import Piece
-
-_LONGEST_NAME = 80
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,34 +43,11 @@ class LiveSource(JobSource):
 
 
 def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[JobSource]:
-    """A source for each feed. A camera that has a folder in `out` keeps it."""
-    earlier = _camera_folders(out) if out else {}
-    sources: list[JobSource] = []
-    for feed in feeds:
-        name = _folder_name(feed.name)
-        if out and not os.path.exists(out / name):  # noqa: PTH110
-            name = earlier.get(feed.name, name)
-        sources.append(LiveSource(Path(feed.name), Path(name), name, feed=feed, roll=roll))
-    return sources
-
-
-def _folder_name(label: str) -> str:
-    """A digest keeps apart the feeds whose readable names are alike."""
-    words = re.sub(r"[^A-Za-z0-9.]+", "-", label.partition("://")[2] or label).strip("-.")
-    return f"{words[:_LONGEST_NAME] or 'stdin'}-{digest_of(label)[:6]}{paths.FEED_FOLDER}"
-
-
-def _camera_folders(out: Path) -> dict[str, str]:
-    """The folders whose records give more of an address than a name now does, by that name."""
-    folders = {}
-    for folder in sorted(out.glob(f"*{paths.FEED_FOLDER}")):
-        with suppress(FastdetError, StopIteration, ValueError):
-            stored = next(read_records(min(folder.glob("*.jsonl*"))))["source"]
-            label = parse_address(stored).label
-            may_show_a_secret = TAG in label and "=" in stored
-            if "://" in stored and TAG not in stored and not may_show_a_secret:
-                folders[label] = folder.name
-    return folders
+    names = feed_folders.folder_names([feed.name for feed in feeds], out)
+    return [
+        LiveSource(Path(feed.name), Path(name), name, feed=feed, roll=roll)
+        for feed, name in zip(feeds, names, strict=True)
+    ]
 
 
 class FeedWriter(Writer):
@@ -95,9 +67,9 @@ class FeedWriter(Writer):
 
     def open(self) -> None:
         if self._is_camera:
-            self._finish_leftovers()
+            feed_folders.finish_leftovers(self._path)
         earlier = sorted(self._path.glob("*.jsonl*"))
-        self._mark(has_records=bool(earlier))
+        feed_folders.mark(self._path, self._names, has_records=bool(earlier))
         last = next((x for x in map(Journal, reversed(earlier)) if x.count), None)
         if last and self._is_camera:
             self.after = Position(last.last_frame(), 0)
@@ -135,7 +107,7 @@ class FeedWriter(Writer):
         stop_if_interrupted()  # Ctrl-C stops a pipe's writer too, which looks like its video's end.
         self._end_piece()
         if self._journal:
-            _finish_files(self._base, self._journal)
+            feed_folders.finish_files(self._base, self._journal)
             self._journal = None
 
     def close(self) -> None:
@@ -146,37 +118,9 @@ class FeedWriter(Writer):
             journal.close()
         if journal and self._is_camera:
             with suppress(FastdetError):  # Otherwise the next job does it.
-                self._finish_leftovers()
+                feed_folders.finish_leftovers(self._path)
 
     def _end_piece(self) -> None:
         piece, self._piece = self._piece, None
         if piece:
             piece.close()
-
-    def _finish_leftovers(self) -> None:
-        """Finish the files that a stop left, without the torn line of a kill or a full disk."""
-        from fastdet.media.video.writer import measure_piece
-
-        for left in sorted(self._path.glob("*.jsonl.partial")):
-            journal, base = Journal(left.with_suffix("")), left.with_suffix("").with_suffix("")
-            with naming(left):
-                if not measure_piece(piece := paths.piece_path(base, 0))[0]:
-                    piece.unlink(missing_ok=True)
-                if journal.count:
-                    _finish_files(base, journal)
-                else:
-                    left.unlink()
-
-    def _mark(self, has_records: bool) -> None:
-        mark, digest = self._path / paths.FEED_MARK, digest_of(self._names).encode()
-        with naming(mark):
-            if not (mark.exists() and mark.read_bytes() == digest):
-                write_whole(mark, b"" if has_records else digest)
-
-
-def _finish_files(base: Path, journal: Journal) -> None:
-    # The records are renamed last, since they tell a later job what is unfinished.
-    if os.path.lexists(drawn := paths.piece_path(base, 0)):
-        with naming(drawn):
-            drawn.replace(paths.output_path(base, "drawn", is_video=True))
-    journal.finish()

@@ -23,12 +23,13 @@ from fastdet.files import naming, remove
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.claims import OutputFolder
 from fastdet.jobs.sources import JobSource
+from fastdet.jobs.tally import RecordCounts
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store.journal import Journal
 from fastdet.store.ledger import SourceEntry
 from fastdet.store.locks import SECONDS_FOR_WORKERS_TO_LEAVE, locked
 from fastdet.store.paths import output_path
-from fastdet.store.records import Record, RecordCounts
+from fastdet.store.records import Record
 from fastdet.streams.pipeline import default_workers
 from fastdet.streams.stillness import WINDOW_SECONDS
 

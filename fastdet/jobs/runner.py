@@ -11,11 +11,11 @@ from fastdet.jobs.decoding import DrawingRoom, SourceReader
 from fastdet.jobs.feed_writer import LiveSource
 from fastdet.jobs.parts import Part
 from fastdet.jobs.sources import JobSource
-from fastdet.jobs.tally import Tally
+from fastdet.jobs.tally import RecordCounts, Tally
 from fastdet.jobs.writers import MakeWriter
 from fastdet.media.choice import FrameChoice
 from fastdet.store.drawings import draw_record
-from fastdet.store.records import Record, RecordCounts, make_records, still_record
+from fastdet.store.records import Record, make_records, still_record
 from fastdet.streams.events import Begin, End, Event, Frame
 from fastdet.streams.feeds import prepare_feeds
 from fastdet.streams.files import damage_message

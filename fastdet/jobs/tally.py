@@ -2,15 +2,30 @@
 
 from dataclasses import astuple, dataclass, field
 from operator import add
+from typing import NamedTuple
 
 from fastdet.inference.predictor import Predictor
-from fastdet.store.records import RecordCounts
+from fastdet.store.records import Record
 from fastdet.streams.pipeline import Times
 
 # A model that waits for more of its time than this is not what holds the job back.
 _NOTABLE_WAIT = 0.2
 # The queues hold about this many batches, so that over fewer a slow stage need not show as a wait.
 _FEWEST_BATCHES = 6
+
+
+class RecordCounts(NamedTuple):
+    """The facts of one record that a job's summary adds up."""
+
+    objects: int
+    size: tuple[int, int]
+    is_frame: bool
+    is_still: bool
+
+    @staticmethod
+    def of(record: Record) -> "RecordCounts":
+        size, is_frame = (record["height"], record["width"]), record["time"] is not None
+        return RecordCounts(len(record["detections"]), size, is_frame, "still" in record)
 
 
 @dataclass

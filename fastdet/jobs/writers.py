@@ -10,10 +10,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from fastdet.jobs.sources import JobSource, check_not_input
+from fastdet.jobs.tally import RecordCounts
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, pieces_of, save_drawn_image
-from fastdet.store.records import Record, RecordCounts
+from fastdet.store.records import Record
 
 if TYPE_CHECKING:
     from fastdet.media.video.reader import VideoInfo

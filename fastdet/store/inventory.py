@@ -11,9 +11,9 @@ from pathlib import Path
 
 from fastdet.files import absolute
 from fastdet.interrupts import stop_if_interrupted
-from fastdet.store import ledger
+from fastdet.store import ledger, paths
+from fastdet.store.drawings import pieces_of
 from fastdet.store.fingerprint import size_and_ends
-from fastdet.store.paths import output_path, unfinished
 from fastdet.store.records import read_records
 from fastdet_kernels.errors import FastdetError
 
@@ -54,17 +54,40 @@ class StoredSource:
 
 def stored_in(folder: Path, needs_all: bool = False) -> Iterator[StoredSource]:
     """Each source that has records in `folder`. A damaged entry raises only with `needs_all`."""
-    root, real_folder = folder / ledger.LEDGER / "sources", folder.resolve()
-    for path in sorted(x for x in root.rglob("*.json") if x.is_file()):
+    real_folder = folder.resolve()
+    for path, file_name in ledger.source_entries(folder):
         stop_if_interrupted()
         entry = None
         with nullcontext() if needs_all else suppress(FastdetError):
             entry = ledger.read_entry(path, ledger.SourceEntry)
         if entry:
-            name = Path(entry.name) if entry.name else path.relative_to(root).with_suffix("")
-            records = output_path(folder / name, "jsonl", entry.is_video)
-            if present := next(filter(os.path.exists, (records, unfinished(records))), None):
+            name = Path(entry.name or file_name)
+            records = paths.output_path(folder / name, "jsonl", entry.is_video)
+            if present := next(filter(os.path.exists, (records, paths.unfinished(records))), None):
                 yield StoredSource(real_folder, name, present, entry)
+
+
+def owned_files(folder: Path, name: Path, entry: ledger.SourceEntry) -> list[Path]:
+    """The files that a source's entry says it owns, whether or not they are written yet."""
+    base = folder / name
+    files = [paths.output_path(base, kind, entry.is_video) for kind in entry.outputs]
+    for page in range(1, entry.pages):
+        files += page_files(base, entry, page)
+    if entry.is_video and "jsonl" in entry.outputs:
+        files.append(paths.unfinished(paths.output_path(base, "jsonl", True)))
+    if entry.cuts:
+        files.append(ledger.parts_folder(folder, name))
+    if entry.is_video and "drawn" in entry.outputs:
+        files += [*pieces_of(base), *(paths.piece_path(base, x) for x in entry.pieces)]
+    return files
+
+
+def page_files(base: Path, entry: ledger.SourceEntry, page: int) -> Iterator[Path]:
+    """The files that a page after the first adds to an image's results."""
+    if "drawn" in entry.outputs:
+        yield paths.page_drawing(base, page)
+    if page == 1 and {"yolo", "short-yolo"} & set(entry.outputs):
+        yield paths.labels_folder(base)
 
 
 def superseded(stored: Sequence[StoredSource]) -> set[StoredSource]:

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from fastdet.files import naming, write_whole
 from fastdet.options import Format
 from fastdet.store.fingerprint import Identity
+from fastdet.store.paths import with_ending
 from fastdet_kernels.errors import FastdetError
 
 FORMAT_VERSION = 2
@@ -81,6 +82,32 @@ def read_entry(path: Path, kind: type[_Entry]) -> _Entry | None:
 
 def write_entry(path: Path, entry: FolderEntry | SourceEntry) -> None:
     write_whole(path, json.dumps({"format_version": FORMAT_VERSION, **vars(entry)}).encode())
+
+
+def folder_entry_path(folder: Path) -> Path:
+    return folder / LEDGER / "folder.json"
+
+
+def source_entry_path(folder: Path, name: Path) -> Path:
+    return with_ending(folder / LEDGER / "sources" / name, ".json")
+
+
+def source_entries(folder: Path) -> list[tuple[Path, Path]]:
+    """The file of each source's entry, and the source's name as far as that file's name tells."""
+    root = folder / LEDGER / "sources"
+    files = sorted(x for x in root.rglob("*.json") if x.is_file())
+    return [(file, file.relative_to(root).with_suffix("")) for file in files]
+
+
+def parts_folder(folder: Path, name: Path) -> Path:
+    """Where the parts of a video that was cut keep their records, until they are joined."""
+    return source_entry_path(folder, name).with_suffix(".cuts")
+
+
+def stored_settings(folder: Path) -> dict[str, Any] | None:
+    """The settings of an output folder's job, or None. This takes no lock, and writes nothing."""
+    entry = read_entry(folder_entry_path(folder), FolderEntry)
+    return entry.settings if entry else None
 
 
 def names_path(folder: Path) -> Path:

@@ -46,6 +46,11 @@ def output_path(base: Path, kind: str, is_video: bool) -> Path:
     return with_ending(base, _ENDINGS[kind][is_video])
 
 
+def images_table(folder: Path, kind: Format) -> Path:
+    """The file that gathers the records of all of an output folder's images."""
+    return folder / f"images{TABLE_SUFFIXES[kind]}"
+
+
 def unfinished(records: Path) -> Path:
     return with_ending(records, ".partial")
 

@@ -5,7 +5,7 @@ import math
 from collections.abc import Generator, Sequence
 from itertools import accumulate, pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
+from typing import TYPE_CHECKING, NotRequired, TypedDict
 
 import numpy as np
 
@@ -32,20 +32,6 @@ class Record(TypedDict):
     detections: list[Detection]
     still: NotRequired[bool]
     """True, and the last key, where `--skip-still` repeated an earlier frame's detections."""
-
-
-class RecordCounts(NamedTuple):
-    """The facts of one record that a job's summary adds up."""
-
-    objects: int
-    size: tuple[int, int]
-    is_frame: bool
-    is_still: bool
-
-    @staticmethod
-    def of(record: Record) -> "RecordCounts":
-        size, is_frame = (record["height"], record["width"]), record["time"] is not None
-        return RecordCounts(len(record["detections"]), size, is_frame, "still" in record)
 
 
 def make_records(frames: Sequence[tuple[str, int, float | None, "Detections"]]) -> list[Record]:

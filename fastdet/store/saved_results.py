@@ -11,13 +11,13 @@ from dataclasses import dataclass
 from itertools import chain, groupby, takewhile
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
 
 from fastdet import catalogue
 from fastdet.addresses import is_address
 from fastdet.files import OnFailure, SourceError, naming, read_lines, read_text
 from fastdet.media.choice import FrameChoice
 from fastdet.store import ledger
+from fastdet.store.feed_folders import has_only_names
 from fastdet.store.fingerprint import Fingerprint
 from fastdet.store.inventory import StoredSource, stored_in, superseded
 from fastdet.store.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
@@ -68,11 +68,11 @@ class SavedResults:
         self.failures: set[str] = set()
         self._stored: list[StoredSource] = []
         self._loose: list[Path] = []
-        own_entry = ledger.read_entry(path / ledger.LEDGER / "folder.json", ledger.FolderEntry)
-        self.settings: dict[str, Any] = own_entry.settings if own_entry else {}
+        settings = ledger.stored_settings(path)
+        self.settings = settings or {}
         inside = [path] if path.name.endswith(FEED_FOLDER) else path.glob(f"*{FEED_FOLDER}")
         self._feeds = sorted(x for x in inside if x.is_dir() and (x / FEED_MARK).exists())
-        if own_entry:
+        if settings is not None:
             self._list_stored()
         elif path not in self._feeds:
             self._loose = list(_record_files(path)) if path.is_dir() else [path]
@@ -81,7 +81,8 @@ class SavedResults:
         self.names = self._stated_names()
         self._ids = {name: number for number, name in reversed(list(enumerate(self.names)))}
         self._taken_ids = set(range(len(self.names)))
-        self.knows_all_names = bool(self.names) and all(map(self._has_only_own_names, self._feeds))
+        has_one_model = all(has_only_names(feed, self.names) for feed in self._feeds)
+        self.knows_all_names = bool(self.names) and has_one_model
 
     @property
     def choice(self) -> FrameChoice:
@@ -136,10 +137,8 @@ class SavedResults:
         for stored in everything:
             if stored.entry.settings != digest:
                 self.problems[stored.name] = f"left out: it had other settings. {_RUN_AGAIN}"
-        root = self.path / ledger.LEDGER / "sources"
-        listed = {with_ending(root / x.name, ".json") for x in everything}
-        for file in sorted(x for x in root.rglob("*.json") if x not in listed and x.is_file()):
-            name = file.relative_to(root).with_suffix("")
+        listed = {ledger.source_entry_path(self.path, x.name) for x in everything}
+        for file, name in (x for x in ledger.source_entries(self.path) if x[0] not in listed):
             try:
                 self._note_no_records(name, ledger.read_entry(file, ledger.SourceEntry))
             except FastdetError as error:
@@ -223,10 +222,6 @@ class SavedResults:
         self._ids.setdefault(name, new_id)
         self._taken_ids.add(new_id)
         return new_id
-
-    def _has_only_own_names(self, feed: Path) -> bool:
-        with naming(feed):
-            return (feed / FEED_MARK).read_bytes() == ledger.digest_of(self.names).encode()
 
     def _stated_names(self) -> tuple[str, ...]:
         """The folder's own list of names, or a bundled one, if it fits the settings' digest."""

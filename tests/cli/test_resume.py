@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 
 from fastdet.store import locks
 from fastdet.store.journal import Journal
+from fastdet.store.ledger import stored_settings
 from tests.cli.commands import (
     contents,
     counting_frames,
@@ -255,3 +256,14 @@ def test_a_second_job_is_refused_unless_it_has_other_sources(monkeypatch):
     assert "another job is writing here, with other settings" in second_jobs[1]
     assert len(table("out/images.csv")) == 3
     assert "already done" in run("in/a.png --out out").stderr
+
+
+def test_a_folders_settings_are_read_without_changing_it():
+    save("a.png")
+    assert stored_settings(Path("out")) is stored_settings(Path("a.png")) is None
+    assert not Path("out").exists()
+    run("a.png --conf 0.5 --out out")
+    before = {x: x.stat().st_mtime_ns for x in Path("out").rglob("*")}
+    settings = stored_settings(Path("out"))
+    assert (settings["conf"], settings["precision"]) == (0.5, "fp32")
+    assert {x: x.stat().st_mtime_ns for x in Path("out").rglob("*")} == before
