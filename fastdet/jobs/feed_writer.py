@@ -61,7 +61,6 @@ class FeedWriter(Writer):
         super().__init__(source)
         self._path, self._names, self.draws = folder.path / source.name, folder.names, folder.draw
         self._is_camera, self._seconds, self._stretch = source.feed.is_camera, source.roll, 0.0
-        self._journal: Journal | None = None
         self._piece: Piece | None = None
         self._base, self._has_noted_damage = self._path, False
 

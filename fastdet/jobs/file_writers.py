@@ -107,8 +107,7 @@ class _VideoWriter(_FileWriter):
 
     def __init__(self, folder: OutputFolder, choice: FrameChoice, source: JobSource) -> None:
         super().__init__(folder, source)
-        self._choice, self._held = choice, ExitStack()
-        self._journal: Journal | None = None
+        self._choice = choice
         self._video: DrawnVideo | None = None
 
     def open(self) -> None:
@@ -119,8 +118,7 @@ class _VideoWriter(_FileWriter):
             self._remove_useless_pieces()
         if not self.needs_frames:
             return
-        self._journal = Journal(self._records)
-        self._held.callback(self._journal.close)
+        self._journal = self._held.enter_context(closing(Journal(self._records)))
         if self._folder.skips_still:
             self._journal.drop_from_last_detected()
         self._count = recorded = self._journal.count
@@ -151,24 +149,17 @@ class _VideoWriter(_FileWriter):
             self._journal.flush()  # The drawing must never be ahead of the records.
             self._video.write(drawn, record["time"] or 0, self.info)
 
-    def flush(self) -> None:
-        if self._journal:
-            self._journal.flush()
-
     def finish(self) -> None:
         if self._journal:
             self._journal.finish()
         if self._video:
-            self._video.finish((x["time"] or 0 for x in read_records(self._records)), self.info)
+            self._video.finish(self.info, (x["time"] or 0 for x in read_records(self._records)))
         records, kind = read_records(self._records), self._folder.format
         if kind == "yolo" and kind in self._missing:
             export_frame_labels(records, self.source.name.stem, self._missing[kind])
         elif kind in paths.TABLE_SUFFIXES and kind in self._missing:
             named = (with_file_name(x, kind, self.source.path_below) for x in records)
             self._folder.export(named, kind, self._missing[kind])
-
-    def close(self) -> None:
-        self._held.close()
 
     def _claim(self) -> SourceEntry:
         entry = super()._claim()
@@ -190,10 +181,9 @@ class _PartWriter(Writer):
 
     def __init__(self, folder: OutputFolder, part: Part) -> None:
         super().__init__(part)
-        self._folder, self._part, self._held = folder, part, ExitStack()
+        self._folder, self._part = folder, part
         self.label, self.after = part.stored_label, part.after
         self.until = part.until.frame if part.until else self.until
-        self._journal: Journal | None = None
 
     def open(self) -> None:
         part = self._part
@@ -213,16 +203,9 @@ class _PartWriter(Writer):
         assert self._journal
         self._journal.append(record)
 
-    def flush(self) -> None:
-        if self._journal:
-            self._journal.flush()
-
     def finish(self) -> None:
         if self._journal and self._part.until is None:
             self._journal.finish()
-
-    def close(self) -> None:
-        self._held.close()
 
 
 def _lock(held: ExitStack, path: Path, video: JobSource) -> None:

@@ -56,12 +56,8 @@ class Runner:
         update: Callable[[Tally], None],
     ) -> None:
         self.tally = Tally()
-        self._predictor, self._options, self._on_failure, self._update = (
-            predictor,
-            options,
-            on_failure,
-            update,
-        )
+        self._predictor, self._options = predictor, options
+        self._on_failure, self._update = on_failure, update
         self._open: set[SourceReader] = set()
         self._names, self._updated = predictor.model.names, 0.0
 

@@ -1,9 +1,9 @@
 """Where one source's records and drawings go. A decoding thread opens it."""
 
 import math
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -14,6 +14,7 @@ from fastdet.jobs.tally import RecordCounts
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, pieces_of, save_drawn_image
+from fastdet.store.journal import Journal
 from fastdet.store.records import Record
 
 if TYPE_CHECKING:
@@ -43,6 +44,8 @@ class Writer:
         self.until, self.counted_until, self.discarded = math.inf, -1, Counter[RecordCounts]()
         self.stored: Iterator[Record] = iter(())
         self.damage: str | None = None
+        self._journal: Journal | None = None
+        self._held = ExitStack()
 
     def open(self) -> None: ...
 
@@ -56,11 +59,14 @@ class Writer:
 
     def flush(self) -> None:
         """Hand what has been written to the system, which keeps it if this process is killed."""
+        if self._journal:
+            self._journal.flush()
 
     def finish(self) -> None: ...
 
     def close(self) -> None:
         """Release files and locks. This is called whether or not `finish` was."""
+        self._held.close()
 
 
 MakeWriter = Callable[[JobSource], Writer]
@@ -74,20 +80,19 @@ class DrawingWriter(Writer):
     ) -> None:
         super().__init__(source)
         self.draws, self._base, self._inputs = True, folder / source.name, inputs
-        self._choice, self._times = choice, array("d")
+        self._choice = choice
         self._video: DrawnVideo | None = None
 
     def open(self) -> None:
         if self.source.is_video:
             for path in paths.output_path(self._base, "drawn", True), *pieces_of(self._base):
                 check_not_input(path, self._inputs)
-            self._video = DrawnVideo(self._base, 0, self._choice)
+            self._video = self._held.enter_context(closing(DrawnVideo(self._base, 0, self._choice)))
 
     def write(self, record: Record, drawn: np.ndarray | None) -> None:
         assert drawn is not None
         if self._video:
-            self._times.append(record["time"] or 0)
-            self._video.write(drawn, self._times[-1], self.info)
+            self._video.write(drawn, record["time"] or 0, self.info)
         else:
             path = paths.page_drawing(self._base, record["frame"])
             check_not_input(path, self._inputs)
@@ -95,8 +100,4 @@ class DrawingWriter(Writer):
 
     def finish(self) -> None:
         if self._video:
-            self._video.finish(self._times, self.info)
-
-    def close(self) -> None:
-        if self._video:
-            self._video.close()
+            self._video.finish(self.info)

@@ -1,6 +1,5 @@
 """The work of `fastdet convert`: saved results in another format, drawn, or as a dataset."""
 
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import closing
@@ -146,14 +145,13 @@ class Converter:
             for record, bgr in drawings:
                 save_drawn_image(bgr, paths.page_drawing(base, record["frame"]))
             return
-        info, times = seeker_of(results, source).info, array("d")
+        info = seeker_of(results, source).info
         sampling = results.settings.get("stride", 1), results.settings.get("fps")
         choice = self._choice if self._choice.fps else FrameChoice(*sampling)
         with closing(DrawnVideo(base, 0, choice)) as video:
             for record, bgr in drawings:
-                times.append(record["time"] or 0)
-                video.write(bgr, times[-1], info)
-            video.finish(times, info)
+                video.write(bgr, record["time"] or 0, info)
+            video.finish(info)
 
 
 def _unique_name(source: SavedSource, frame: int, taken: set[str]) -> str:

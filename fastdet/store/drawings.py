@@ -1,6 +1,7 @@
 """Annotated copies of images and videos."""
 
 import os
+from array import array
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from itertools import count, takewhile
@@ -71,6 +72,7 @@ class DrawnVideo:
 
         self._base, self._choice, self._size, self.frames = base, choice, None, 0
         self._piece: Piece | None = None
+        self._times = array("d")
         pieces = pieces_of(base)
         for piece in pieces[: recorded // _PIECE_FRAMES]:
             frames, size = measure_piece(piece)
@@ -88,17 +90,19 @@ class DrawnVideo:
                 path.parent.mkdir(parents=True, exist_ok=True)
             self._piece = Piece(path, self._size, self._choice.rate(info.rate), info.pixel_aspect)
         self._piece.write(bgr, time)
+        self._times.append(time)
         self.frames += 1
         if self.frames % _PIECE_FRAMES == 0:
             self._end_piece()
 
-    def finish(self, times: Iterable[float], info: "VideoInfo") -> None:
+    def finish(self, info: "VideoInfo", times: Iterable[float] | None = None) -> None:
+        """Join the pieces. A video that an earlier run began needs the `times` of all frames."""
         from fastdet.media.video.writer import join_pieces
 
         self._end_piece()
         pieces = [piece_path(self._base, x) for x in range(0, self.frames, _PIECE_FRAMES)]
         path = output_path(self._base, "drawn", is_video=True)
-        join_pieces([(x, None) for x in pieces], times, self._choice.rate(info.rate), path)
+        join_pieces(pieces, times or self._times, self._choice.rate(info.rate), path)
         remove_pieces(pieces)
 
     def close(self) -> None:

@@ -6,7 +6,7 @@ There are no B-frames, so the first packets of a piece are exactly its first fra
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from fractions import Fraction
-from itertools import islice, pairwise
+from itertools import pairwise
 from pathlib import Path
 
 import av
@@ -106,27 +106,25 @@ def measure_piece(path: Path) -> tuple[int, tuple[int, int] | None]:
         return 0, None
 
 
-def join_pieces(
-    pieces: list[tuple[Path, int | None]], times: Iterable[float], rate: Fraction, path: Path
-) -> None:
-    """Copy so many frames of each piece, or all, into a file that a browser can stream."""
+def join_pieces(pieces: list[Path], times: Iterable[float], rate: Fraction, path: Path) -> None:
+    """Copy the frames of the pieces into a file that a browser can stream."""
     timing = _timing(times, rate)
     with (
         replacing(path, durable=True) as partial,
         _writing(path),
         _create(partial, {"movflags": "faststart"}) as joined,
     ):
-        for piece, count in pieces:
+        for piece in pieces:
             with open_video(piece) as video:
                 if not joined.streams:
                     joined.add_stream_from_template(video.stream).time_base = video.time_base
-                packets = islice(read_packets(video, ignore), count)
+                packets = read_packets(video, ignore)
                 for packet, (ticks, duration) in zip(packets, timing, strict=False):
                     packet.pts, packet.dts, packet.duration = ticks, ticks, duration
                     packet.stream = joined.streams[0]
                     joined.mux(packet)
         if next(timing, None):
-            raise FastdetError(f"{pieces[0][0]}: frames are missing from the drawn video's pieces")
+            raise FastdetError(f"{pieces[0]}: frames are missing from the drawn video's pieces")
 
 
 def _timing(times: Iterable[float], rate: Fraction) -> Iterator[tuple[int, int]]:
