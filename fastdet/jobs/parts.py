@@ -11,7 +11,6 @@ import os
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -32,6 +31,7 @@ from fastdet.store.paths import output_path
 from fastdet.store.records import Record
 from fastdet.streams.pipeline import default_workers
 from fastdet.streams.stillness import WINDOW_SECONDS
+from fastdet_kernels.cpu.threads import in_parallel
 
 # Of the chosen frames. A shorter part does not repay counting the packets before it.
 _FEWEST_FRAMES = 600
@@ -73,7 +73,6 @@ def with_long_videos_cut(
     """
     videos = [x for x in sources if x.video_bytes and (folder.overwrite or not _is_done(folder, x))]
     total = sum(video.video_bytes for video in videos)
-
     counts = {video: round(decoders * video.video_bytes / total) for video in videos}
     cut_before = {x for x in videos if os.path.exists(folder.parts_folder(x))}  # noqa: PTH110
     videos = [x for x in videos if counts[x] > 1 or x in cut_before]
@@ -84,8 +83,7 @@ def with_long_videos_cut(
                 return _parts(folder, choice, video, counts[video])
         return []
 
-    with ThreadPoolExecutor(default_workers()) as pool:
-        cut = dict(zip(videos, pool.map(parts, videos), strict=True))
+    cut = dict(zip(videos, in_parallel(parts, videos, default_workers()), strict=True))
     return [*chain(*cut.values()), *(x for x in sources if not (x.is_video and cut.get(x)))]
 
 
