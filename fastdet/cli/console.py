@@ -78,7 +78,7 @@ class Reporter:
             self._bar.update(self._bar.task_ids[0], completed=done, total=total, description=counts)
 
     @contextmanager
-    def progress(self, total: int | None) -> Iterator[None]:
+    def progress(self) -> Iterator[None]:
         """A bar, if there is a terminal to show it."""
         self._started = True
         columns = (
@@ -96,6 +96,6 @@ class Reporter:
             redirect_stdout=sys.stdout.isatty(),
             disable=self._quiet or not sys.stderr.isatty(),
         )
-        self._bar.add_task("", total=total)
+        self._bar.add_task("", total=None)
         with self._bar:
             yield

@@ -28,9 +28,7 @@ def detect(
     model: Annotated[str, Option(help=flags.MODEL_HELP)] = DEFAULT_MODEL,
     weights: flags.Weights = None,
     names: flags.Names = None,
-    data: Annotated[
-        str | None, Option(help="A Darknet .data file or a data.yaml, for the names that it gives.")
-    ] = None,
+    data: flags.Data = None,
     conf: Annotated[float, Option(min=0, max=1, help="Keep scores above this.")] = DEFAULT_CONF,
     iou: Annotated[float, Option(min=0, max=1, help="The NMS threshold.")] = DEFAULT_IOU,
     max_det: flags.MaxDet = None,
@@ -98,11 +96,10 @@ def detect(
         raise typer.BadParameter(
             "parquet, yolo, --ray and several devices need a folder", param_hint="--out"
         )
-    if names and data:
-        raise typer.BadParameter("give it or --names, not both", param_hint="--data")
+    names = flags.names_or_data(names, data)
     overrides = flags.parse_settings(settings)
     arguments = {
-        "model": model, "weights": weights, "names": data or names, "precision": precision,
+        "model": model, "weights": weights, "names": names, "precision": precision,
         "size": flags.parse_size(size), "backend": backend, "overrides": overrides, "bgr": bgr,
         "layout": layout, "cuda_graphs": cuda_graphs,
     }  # fmt: skip

@@ -104,7 +104,7 @@ def evaluate(
             if folder:  # Now, rather than failing after the work.
                 with naming(folder):
                     folder.mkdir(parents=True, exist_ok=True)
-            with reporter.progress(None):
+            with reporter.progress():
                 result = fastdet.evaluate(
                     detector, dataset, images=images, split=split, metric=metric,
                     conf=conf, iou=iou, max_det=max_det, classes=wanted,

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import BadParameter, Option
+from typer import Option
 
 import fastdet
 from fastdet.cli import flags
@@ -13,9 +13,7 @@ def export(
     model: Annotated[str, Option(help="A Darknet or SSD model, as for `fastdet detect`.")],
     weights: flags.Weights = None,
     names: flags.Names = None,
-    data: Annotated[
-        str | None, Option(help="A Darknet .data file or a data.yaml, for the names that it gives.")
-    ] = None,
+    data: flags.Data = None,
     size: flags.Size = None,
     bgr: flags.Bgr = False,
     settings: flags.Settings = None,
@@ -24,8 +22,7 @@ def export(
     ] = None,
 ) -> None:
     """Write a model as ONNX, with its decode and for any batch size."""
-    if names and data:
-        raise BadParameter("give it or --names, not both", param_hint="--data")
+    names = flags.names_or_data(names, data)
     input_size, path = flags.parse_size(size), out or Path(f"{_stem(model)}.onnx")
 
     from fastdet.cli.console import Reporter
@@ -36,7 +33,7 @@ def export(
         if out is None and path.exists():
             raise fastdet.FastdetError(f"{path}: this exists. To replace it, name it with --out")
         detector = fastdet.load(
-            model, weights, data or names,
+            model, weights, names,
             device="cpu", size=input_size, overrides=flags.parse_settings(settings), bgr=bgr,
         )  # fmt: skip
         export_onnx(detector.model, path)

@@ -12,6 +12,7 @@ MODEL_HELP = "An .onnx, .cfg, .yaml or .pth file, or a name from `fastdet models
 
 Weights = Annotated[str | None, Option(help="By default, the file beside the model.")]
 Names = Annotated[str | None, Option(help="A file, coco or voc. By default, the model's own.")]
+Data = Annotated[str | None, Option(help="A Darknet .data file or a data.yaml, for its names.")]
 MaxDet = Annotated[int | None, Option(min=1, help="Keep only each image's best.")]
 Classes = Annotated[
     list[str] | None, Option(help="Names or numbers to keep, such as dog,car or 0,2.")
@@ -42,6 +43,12 @@ Range = Annotated[
     str | None,
     Option("--range", metavar="LOW,HIGH", help="Black and white, in files of over 8 bits."),
 ]
+
+
+def names_or_data(names: str | None, data: str | None) -> str | None:
+    if names and data:
+        raise typer.BadParameter("give it or --names, not both", param_hint="--data")
+    return data or names
 
 
 def parse_range(text: str | None) -> tuple[float, float] | None:

@@ -120,7 +120,7 @@ def convert(
             check_has_pictures(selection.results, "--dataset" if dataset else "--draw")
         with writing_alone(out):
             converter = Converter(selection, out, fps, reporter.update)
-            with reporter.progress(None):
+            with reporter.progress():
                 if format or not draw:
                     (converter.export_dataset if dataset else converter.export)(format or "jsonl")
                 if draw:

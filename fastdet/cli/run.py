@@ -132,7 +132,7 @@ def run_detection(
 
         started = time.perf_counter()
         # Ctrl-C is how a camera's job usually ends.
-        with _on_error(summarise) if feeds else nullcontext(), reporter.progress(None):
+        with _on_error(summarise) if feeds else nullcontext(), reporter.progress():
             if folder and request.is_shared:
                 job = Job(tuple(model.items()), options, request.batch_size, run_options, folder)
                 if request.ray:

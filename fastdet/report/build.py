@@ -18,7 +18,7 @@ from fastdet.report.tracks import Crossing, Track, find_tracks
 
 
 class Progress(Protocol):
-    def progress(self, total: int | None) -> AbstractContextManager[None]: ...
+    def progress(self) -> AbstractContextManager[None]: ...
     def update(self, done: int, total: int | None) -> None: ...
 
 
@@ -48,7 +48,7 @@ def _build(
         tracks, uncounted = find_tracks(selection, options.lines)
     index, page = folder.claim(Path("index.html")), Page(selection, options.lines, tracks)
     replaces_cuts = (options.clips or options.crops) and folder.has_earlier("clips", "crops")
-    with bar.progress(None):
+    with bar.progress():
         for_clips, gone = [], set[Path]()
         with folder.table("events.csv", events.COLUMNS) as write:
             for source in selection.sources():

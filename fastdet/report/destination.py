@@ -1,6 +1,5 @@
 """The folder of a report, in which only the files of earlier reports are replaced or removed."""
 
-import csv
 import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,8 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from fastdet.files import naming, replacing, write_whole
-from fastdet.store.formats import csv_cell
+from fastdet.store.formats import write_csv_rows
 from fastdet.store.locks import Busy, locked
+from fastdet.store.own_files import read_listing
 from fastdet.store.paths import OWN_FILES
 from fastdet_kernels.errors import FastdetError
 
@@ -44,12 +44,9 @@ class ReportFolder:
 
     def __init__(self, path: Path) -> None:
         self.path, self._listing = path, path / OWN_FILES
-        self._earlier: set[str] = set()
         self._claimed: set[str] = set()
-        with naming(self._listing), suppress(FileNotFoundError), self._listing.open("rb") as lines:
-            for line in lines:
-                with suppress(ValueError):  # A kill can cut a line short.
-                    self._earlier.add(str(json.loads(line)))
+        with naming(self._listing):
+            self._earlier = read_listing(path)
 
     def check_free(self, name: Path) -> None:
         if name.as_posix() not in self._earlier and os.path.lexists(self.path / name):
@@ -77,8 +74,7 @@ class ReportFolder:
             partial.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
         ):
             file.write(",".join(columns) + "\n")
-            writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-            yield lambda rows: writer.writerows(map(csv_cell, row) for row in rows)
+            yield lambda rows: write_csv_rows(file, rows)
 
     def has_earlier(self, *folders: str) -> bool:
         """Whether an earlier report left a file in any of these folders."""

@@ -17,7 +17,6 @@ from fastdet.files import is_disk_full, replacing, write_whole
 from fastdet.media.choice import Position
 from fastdet.report.destination import ReportFolder
 from fastdet.report.events import ClassEvent
-from fastdet.report.rates import RetimedSource
 from fastdet.report.safe_names import distinct_names
 from fastdet.store.ledger import digest_of
 from fastdet.store.paths import with_ending
@@ -65,8 +64,8 @@ def seeker_of(results: SavedResults, source: SavedSource) -> "Seeker":
     path = results.locate(source)
     from fastdet.media.video.seeking import Seeker
 
-    rate = source.rate if isinstance(source, RetimedSource) else None
-    return Seeker(path, results.choice, bool(source.entry and source.entry.damage), rate)
+    is_damaged = bool(source.entry and source.entry.damage)
+    return Seeker(path, results.choice, is_damaged, source.given_rate)
 
 
 def why_no_pictures(results: SavedResults, source: SavedSource) -> str | None:

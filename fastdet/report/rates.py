@@ -1,6 +1,6 @@
 """Videos that state no frame rate, such as MJPEG captures. Their saved times are a guess."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from itertools import chain, islice
 
 from fastdet.store.records import Record
@@ -12,13 +12,6 @@ ASK_FOR_RATE = (
 )
 _ASSUMED_RATE = 25
 _BARE_SUFFIXES = ".mjpg", ".mjpeg", ".h264", ".264", ".h265", ".265", ".hevc", ".obu"
-
-
-@dataclass(eq=False, kw_only=True)
-class RetimedSource(SavedSource):
-    """A video whose records' times come from a rate that the user gave."""
-
-    rate: float
 
 
 def checking_rate(
@@ -46,8 +39,7 @@ def checking_rate(
     def retimed(record: Record) -> Record:
         return record | {"time": round(record["frame"] / rate, 6)}
 
-    source = replace(source, records=map(retimed, source.records))
-    return RetimedSource(**vars(source), rate=rate), False
+    return replace(source, records=map(retimed, source.records), given_rate=rate), False
 
 
 def _states_rate(results: SavedResults, source: SavedSource) -> bool:

@@ -11,7 +11,7 @@ import numpy as np
 
 from fastdet.models.class_choice import chosen_classes, own_spelling
 from fastdet.report.objects import one_box_each
-from fastdet.report.rates import ASK_FOR_RATE, RetimedSource, checking_rate
+from fastdet.report.rates import ASK_FOR_RATE, checking_rate
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet_kernels.errors import FastdetError
@@ -80,7 +80,7 @@ class Selection:
         has_tests = any((as_objects, self.conf, self.classes, self.zones, self.excluded_zones))
         for saved in self.results.sources():
             source, lacks_rate = checking_rate(self.results, saved, self._rate, for_tracks)
-            self._has_retimed |= isinstance(source, RetimedSource)
+            self._has_retimed |= bool(source.given_rate)
             if lacks_rate:
                 self.lacking_rate.add(source.name)
                 self.results.problems.setdefault(source.name, ASK_FOR_RATE)

@@ -15,7 +15,7 @@ import numpy as np
 from fastdet.report.crossings import find_crossings
 from fastdet.report.following import Trail, follow
 from fastdet.report.pace import LEAST_RATE, marking_sparse, steps_between
-from fastdet.report.rates import ASK_FOR_RATE, RetimedSource
+from fastdet.report.rates import ASK_FOR_RATE
 from fastdet.report.selection import Points, Selection, in_pixels
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedSource
@@ -122,7 +122,7 @@ def _too_sparse(source: SavedSource, stretches: list[_SparseStretch], is_all: bo
         return f"nothing is counted {where}: {problem} there"
     if steps and sum(x.last["frame"] - x.first["frame"] for x in stretches) <= steps:
         return f"{problem}, which is every frame. The video is too sparse to count in"
-    flags = "no --fps" if isinstance(source, RetimedSource) else "--fps 10"
+    flags = "no --fps" if source.given_rate else "--fps 10"
     return f"{problem}. Run `fastdet detect` with {flags}, no --stride, and another --out"
 
 

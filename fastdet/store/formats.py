@@ -6,7 +6,7 @@ import json
 import tempfile
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TextIO
 
 from fastdet.options import Format
 from fastdet.plain_data import Detection
@@ -88,17 +88,18 @@ def _table(record: Record) -> str:
     return "\n".join(lines) + "\n"
 
 
-def csv_cell(cell: Any) -> Any:
-    """Text that a spreadsheet would run gets a leading quote."""
-    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_STARTS_A_FORMULA) else cell
+def write_csv_rows(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
+    """Write rows as CSV. Text that a spreadsheet would run gets a leading apostrophe."""
+    csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(
+        [f"'{x}" if isinstance(x, str) and x.startswith(_STARTS_A_FORMULA) else x for x in row]
+        for row in rows
+    )
 
 
 def _csv(still_column: bool, records: Iterable[Record]) -> Iterator[str]:
     yield ",".join(columns(still_column)) + "\n"
     for record in records:
-        text = io.StringIO()
-        writer = csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
-        writer.writerows(map(csv_cell, row) for row in rows(record, still_column))
+        write_csv_rows(text := io.StringIO(), rows(record, still_column))
         yield text.getvalue()
 
 

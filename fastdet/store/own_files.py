@@ -30,12 +30,20 @@ class OwnFiles:
         return self._listings[folder]
 
 
-def _listed_in(folder: Path) -> set[str]:
+def read_listing(folder: Path) -> set[str]:
+    """The names in a folder's `OWN_FILES`, if it has one."""
     names = set()
-    with suppress(OSError), (folder / OWN_FILES).open("rb") as lines:
+    with suppress(FileNotFoundError), (folder / OWN_FILES).open("rb") as lines:
         for line in lines:
             with suppress(ValueError):  # A kill can cut a line short.
                 names.add(str(json.loads(line)))
+    return names
+
+
+def _listed_in(folder: Path) -> set[str]:
+    names = set[str]()
+    with suppress(OSError):
+        names = read_listing(folder)
     if "origins.csv" in names:  # A dataset lists its pictures there.
         with (
             suppress(OSError, csv.Error),

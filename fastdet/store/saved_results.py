@@ -39,6 +39,8 @@ class SavedSource:
     entry: ledger.SourceEntry | None
     is_feed: bool = False
     """It was a camera or a pipe, whose pictures are gone."""
+    given_rate: float | None = None
+    """The frame rate from which the records' times were made anew, for a video that states none."""
 
 
 class SavedResults:
