@@ -26,7 +26,7 @@ _STAND_INS = {
 
 
 class SourceError(FastdetError):
-    """One input's failure. Its arguments are the message and the input."""
+    """The failure of one source among many. Its arguments are the message and the source."""
 
     def __str__(self) -> str:
         return str(self.args[0])

@@ -1,1 +1,1 @@
-"""Detection over many files."""
+"""Detection over many files or feeds, in one process or shared among workers."""

@@ -1,4 +1,4 @@
-"""An output folder: where each result goes, and whether it may go there."""
+"""A job's claims on an output folder: which files each source may write, keep or replace."""
 
 import os
 import time
@@ -28,19 +28,21 @@ _WAYS_ON = "Choose another --out, or add --overwrite"
 
 
 class Leftovers(NamedTuple):
-    """How many sources' results stay in a folder, although the job's user may not expect them."""
+    """Counts of the stored results that a job leaves in its folder, and its user may not expect."""
 
     of_other_settings: int = 0
     without_source: int = 0
     renamed: int = 0
-    """Of the results without a source, those whose file was renamed and has new results."""
+    """How many of the results without a source are of a renamed file that has new results."""
 
 
 @dataclass(frozen=True)
 class OutputFolder:
+    """An output folder, as one job uses it."""
+
     path: Path
     settings: dict[str, Any]
-    """All that the records depend on, as JSON."""
+    """Every setting that the records depend on, as JSON."""
     names: Sequence[str]
     format: Format
     draw: bool
@@ -49,7 +51,7 @@ class OutputFolder:
     job_started: int = field(default_factory=time.time_ns)
 
     def kinds(self, source: JobSource) -> list[str]:
-        """The files that this job makes for a source. The others derive from the JSON Lines."""
+        """The kinds of file that this job makes for a source. All are made from its JSON Lines."""
         kinds = ["jsonl", *["drawn"] * self.draw]
         if self.format == "yolo":  # Trainers look for a.txt beside a.jpg.
             kinds.append("yolo" if source.is_video or source.shares_stem else "short-yolo")
@@ -173,7 +175,10 @@ class OutputFolder:
     def _for_these_settings(
         self, entry: FolderEntry, stored: list[StoredSource], is_live: bool
     ) -> FolderEntry:
-        """A feed is never read twice, so its jobs may differ in how they read, and from files'."""
+        """The folder's entry for this job. Raises if the stored results have other settings.
+
+        A feed is never read twice, so its job may differ in the settings that only choose frames.
+        """
         keys = self.settings | entry.settings
         changed = {key: 1 for key in keys if entry.settings.get(key) != self.settings.get(key)}
         changed = of_detection(changed) if is_live else changed
@@ -192,13 +197,13 @@ class OutputFolder:
         return FolderEntry(self.settings)
 
     def _keeps_results(self, source: JobSource, entry: SourceEntry, now: Fingerprint) -> bool:
-        """Whether the entry's results are still good. Others are removed, or refused."""
+        """Whether a source's stored results still hold. Stale ones are removed, or this raises."""
         if entry.is_video == source.is_video and now.matches(entry.identity, entry.content):
             if entry.settings == self._digest:
                 return True
             cause = "other settings"
         elif now.resembles(entry.identity) and not entry.content:
-            cause = "a file with another modification time, and too early a fastdet to compare them"
+            cause = "a file with another modification time, whose content was not stored to compare"
         else:
             cause = "another file, or from this one before it changed"
         stale = list(filter(os.path.lexists, owned_files(self.path, source.name, entry)))
@@ -209,6 +214,7 @@ class OutputFolder:
         return False
 
     def _take(self, path: Path) -> None:
+        """Clear the way for a new result. A file that is there raises, unless --overwrite."""
         if os.path.lexists(path):
             check_not_input(path, self.inputs)
             if not self.overwrite:

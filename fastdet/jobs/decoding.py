@@ -14,7 +14,7 @@ from fastdet.streams.files import ImageFile, VideoFile
 from fastdet.threads.crew import Producer
 from fastdet_kernels.errors import FastdetError
 
-# In one frame of each video that is being drawn, since its decoder and encoder keep dozens.
+# The most pixels in one frame each of all videos being drawn. Their codecs keep dozens of frames.
 _MOST_DRAWN_PIXELS = 3840 * 2160
 _SECONDS_BETWEEN_CHECKS = 0.05
 _NOMINAL_RATE = Fraction(25)  # For a feed's drawn video, whose frames keep their own times.
@@ -44,14 +44,14 @@ class DrawingRoom:
 
 
 class SourceReader(FrameSource):
-    """The frames of a file or a feed that its results still need.
+    """Reads the frames of a file or a feed that its writer still needs.
 
     A frame that an earlier run recorded has that record as its `extra`, and is not detected again.
 
     Attributes:
         feed: The camera or pipe, if it is one.
         pending: How many frames a video should still give. None until it has begun.
-        write_error: Set by the writer, to make the decoding thread give up on this file.
+        write_error: Set when writing fails, to make the decoding thread give up on this source.
         last_detected: The record that a still frame repeats.
     """
 
@@ -95,6 +95,7 @@ class SourceReader(FrameSource):
             raise FastdetError(f"{self.name}: reading failed with {error!r}") from error
 
     def _arrivals(self, feed: Feed) -> Producer[Begin | Frame]:
+        """A feed's frames, numbered on from those that it has stored."""
         from fastdet.media.video.reader import VideoInfo
 
         writer, aspect = self.writer, None
@@ -169,7 +170,7 @@ class SourceReader(FrameSource):
         if stored := next(self.writer.stored, None):
             if stored["frame"] != frame.index:
                 raise FastdetError(
-                    f"{self.writer.source.path}: its records are of other frames. "
+                    f"{self.writer.source.path}: its records do not match its frames. "
                     "Delete its results to redo them"
                 )
             frame.extra, frame.picture = stored, None

@@ -1,4 +1,4 @@
-"""Cameras and pipes as a job's sources, and their results in an output folder."""
+"""Cameras and pipes as a job's sources, and saving their results in an output folder."""
 
 import re
 import time
@@ -51,7 +51,7 @@ def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[J
 
 
 class FeedWriter(Writer):
-    """A feed's records and drawn video, in files that are named by when they began.
+    """Saves a feed's records and drawn video, in files that are named by when they began.
 
     A camera begins a new file for each stretch of the clock, and its files are finished however
     the job ends. A pipe has one file for each run, which is finished only if its video ends.

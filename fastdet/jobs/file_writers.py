@@ -25,7 +25,7 @@ from fastdet_kernels.errors import FastdetError
 
 
 class _FileWriter(Writer):
-    """What images and videos have in common: a ledger entry, and outputs that may be missing."""
+    """Claims a file's entry in the ledger, and finds which of its outputs are missing."""
 
     def __init__(self, folder: OutputFolder, source: JobSource) -> None:
         super().__init__(source)
@@ -53,7 +53,7 @@ class _FileWriter(Writer):
 
 
 class _ImageWriter(_FileWriter):
-    """An image's records are written together, after its last page."""
+    """Saves an image's results. Its records are written together, after its last page."""
 
     def open(self) -> None:
         super().open()
@@ -103,7 +103,7 @@ class _ImageWriter(_FileWriter):
 
 
 class _VideoWriter(_FileWriter):
-    """A video's records are appended as they come, so that a later run can go on from the last."""
+    """Saves a video's results. Records are appended as they come, so a later run can resume."""
 
     def __init__(self, folder: OutputFolder, choice: FrameChoice, source: JobSource) -> None:
         super().__init__(folder, source)
@@ -177,7 +177,7 @@ class _VideoWriter(_FileWriter):
 
 
 class _PartWriter(Writer):
-    """The records of one part of a video. Only the part that reaches the video's end finishes."""
+    """Saves the records of one part of a video. Only the last part finishes its journal."""
 
     def __init__(self, folder: OutputFolder, part: Part) -> None:
         super().__init__(part)
@@ -220,6 +220,7 @@ def _position(record: Record) -> Position:
 
 
 def folder_writer(folder: OutputFolder, choice: FrameChoice, source: JobSource) -> Writer:
+    """The writer that saves this kind of source in an output folder."""
     if isinstance(source, LiveSource):
         return FeedWriter(folder, source)
     if isinstance(source, Part):

@@ -33,7 +33,7 @@ from fastdet.streams.pipeline import default_workers
 from fastdet.streams.stillness import WINDOW_SECONDS
 from fastdet_kernels.cpu.threads import in_parallel
 
-# Of the chosen frames. A shorter part does not repay counting the packets before it.
+# The fewest chosen frames in a part. A shorter one does not repay counting the packets before it.
 _FEWEST_FRAMES = 600
 _identity = itemgetter("frame", "time", "width", "height")
 
@@ -93,8 +93,10 @@ def cut_videos(sources: Iterable[JobSource]) -> list[JobSource]:
 
 
 class Joined(NamedTuple):
+    """What came of joining a video's parts."""
+
     last_frame: int
-    """That of the video's journal after the join, or -1 if it is empty."""
+    """The last frame in the video's journal after the join, or -1 if it is empty."""
     discarded: Counter[RecordCounts]
     """The records that this job's parts counted, and that did not join up."""
 
@@ -134,7 +136,7 @@ def is_complete(journal: Journal, until: Position | None) -> bool:
 
 def _continue_with(journal: Journal, part: Journal) -> None:
     last = journal.record(journal.count)
-    with closing(part.records(0)) as records:  # It is the first, unless a join was stopped midway.
+    with closing(part.records(0)) as records:  # The shared frame is first, unless a join stopped.
         later = (x for x in enumerate(records, 1) if x[1]["frame"] >= last["frame"])
         number, record = next(later, (0, last))
     if number and _identity(record) == _identity(last):
@@ -206,6 +208,7 @@ def _cuts(video: JobSource, choice: FrameChoice, last: Record | None, count: int
 
 
 def _expected_frames(video: JobSource, choice: FrameChoice) -> int:
+    """About how many frames are chosen from a video, going by its declared length."""
     from fastdet.media.video.packets import ignore
     from fastdet.media.video.reader import VideoInfo, read_video
 

@@ -1,4 +1,4 @@
-"""Running sources through the pipeline into their results. A bad one does not stop the rest."""
+"""Running sources through the pipeline into their writers. A bad source does not stop the rest."""
 
 import time
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -41,13 +41,15 @@ class RunOptions:
     draws_labels: bool = True
 
     def decoders(self, cores: int, on_gpu: bool) -> int:
-        """Among how many decoders a process with so many cores should share a lone video."""
+        """How many decoders a process with so many cores should use on a lone video."""
         decoding_is_the_limit = on_gpu or self.skips_still
         useful = min(default_workers(), cores // _CORES_PER_DECODER) * decoding_is_the_limit
         return self.workers or max(1, useful)
 
 
 class Runner:
+    """Runs files or feeds on one predictor, and keeps the job's `tally`."""
+
     def __init__(
         self,
         predictor: Predictor,

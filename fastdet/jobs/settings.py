@@ -1,4 +1,4 @@
-"""All that a job's records depend on."""
+"""The settings that a job's records depend on, as its output folder stores them."""
 
 import hashlib
 from typing import Any
@@ -24,7 +24,7 @@ def settings_of(
     choice: FrameChoice,
     skip_still: bool = False,
 ) -> dict[str, Any]:
-    """These are stored, so a later release must give the same values for the same command."""
+    """A job's settings. A later release must give the same values for the same command."""
     digests = []
     for path in model.files:
         with naming(path), path.open("rb") as file:

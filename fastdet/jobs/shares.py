@@ -63,7 +63,7 @@ def run_share(job: Job, device: str, share: Share, update: Callable[[Tally], Non
         with deferred_signals(may_insist=False):  # Ray cancels a task by repeating Ctrl-C.
             deque(runner.run(share), maxlen=0)
     except Interrupted as interruption:
-        signal.raise_signal(interruption.args[0])  # Now it may do what it does to this worker.
+        signal.raise_signal(interruption.args[0])  # Now the signal may stop this worker.
         raise
     return ShareResult(runner.tally, failures)
 
@@ -130,7 +130,7 @@ class Shares:
             raise FastdetError("the workers keep dying. They may be out of memory")
 
     def _after_parts(self, share: Share) -> None:
-        """A video waits for a worker once the last of its parts has ended."""
+        """Note that a share's parts have ended, and queue each video whose last part that was."""
         for video in (x.whole for x in share if isinstance(x, Part)):
             self._parts_left[video] -= 1
             if not self._parts_left[video]:

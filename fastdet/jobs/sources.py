@@ -1,4 +1,4 @@
-"""From files, folders, patterns and lists to the images and videos in them."""
+"""Finding a job's images and videos in the files, folders, patterns and lists that it is given."""
 
 import glob
 import os
@@ -22,16 +22,18 @@ _RESULT = re.compile(r"(.*)\.(jsonl(\.partial)?|csv|parquet|(coco|darknet)\.json
 
 @dataclass(frozen=True)
 class JobSource:
+    """An image or a video that a job is to run."""
+
     path: Path
     name: Path
-    """Relative, and unique in the job: where its results go below the output folder."""
+    """Where the source's results go below the output folder. It is unique in the job."""
     path_below: str
-    """The path below the folder or pattern, which is the name unless older results have another."""
+    """The path below the folder or pattern. `name` equals it, unless stored results differ."""
     shares_stem: bool = False
     """Another image's name differs only in its extension."""
 
     is_live: ClassVar[bool] = False
-    """It is a camera or a pipe."""
+    """The source is a camera or a pipe."""
 
     @property
     def label(self) -> str:
@@ -82,7 +84,7 @@ def marking_shared_stems(sources: list[JobSource]) -> list[JobSource]:
 
 
 def inputs_at_risk(paths: Iterable[Path]) -> frozenset[Path]:
-    """The files among `paths` that are named as a result could be."""
+    """The real paths of those inputs whose names a result could have, and so overwrite."""
     return frozenset(
         Path(os.path.realpath(x)) for x in paths if not _is_media(x) or ".labels" in str(x)
     )
@@ -135,7 +137,7 @@ def _walk(folder: Path, on_failure: OnFailure) -> Iterator[Path]:
 
 
 def _media_among(files: Iterable[Path], top: Path, others: set[Path]) -> list[Path]:
-    """The images and videos. The rest go to `others`, unless they are hidden or are results.
+    """The user's images and videos. Other files go to `others`, unless hidden or results.
 
     A report that is itself the `top` folder, and holds no other media, gives its clips and crops.
     """

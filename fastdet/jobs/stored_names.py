@@ -17,7 +17,7 @@ from fastdet_kernels.errors import FastdetError
 def under_stored_names(
     sources: Sequence[JobSource], stored: Sequence[StoredSource]
 ) -> list[JobSource]:
-    """The sources, of which those that have results keep the names that these were given.
+    """The sources, each renamed to the name of its stored results if it has any.
 
     A name depends on how a file is reached, and on the other files of a list or a job.
     """
@@ -39,7 +39,7 @@ def under_stored_names(
             taken.add(_folded(name))
     in_use = taken | {_folded(x) for x in (*by_name, *(source.name for source in sources))}
     for source in sources:
-        if source not in names and _folded(source.name) in taken:  # It makes way with a longer one.
+        if source not in names and _folded(source.name) in taken:  # It takes a longer name instead.
             longer = _tails(source.path)[len(source.name.parts) :]
             spare = source.name.with_stem(f"{source.name.stem}~{ledger.digest_of(source.label)}")
             names[source] = next((x for x in longer if _folded(x) not in in_use), spare)
@@ -48,7 +48,7 @@ def under_stored_names(
 
 
 def _name_before_a_move(source: JobSource, by_name: dict[Path, StoredSource]) -> Path | None:
-    """The name of results that fit the source's path and content, though not its location."""
+    """The name of stored results that match the source's content and the end of its path."""
     candidates = [by_name[name] for name in _tails(source.path) if name in by_name]
     if all(x.name == source.name for x in candidates):
         return None

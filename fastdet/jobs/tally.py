@@ -37,7 +37,7 @@ class Tally:
     frames: int = 0
     """The frames of videos."""
     still_frames: int = 0
-    """Those of the frames that `--skip-still` kept from the network."""
+    """The frames that `--skip-still` kept from the network."""
     dropped: int = 0
     """Frames of cameras that a newer one replaced before the model was free."""
     shrunk: int = 0

@@ -1,4 +1,4 @@
-"""Where one source's records and drawings go. A decoding thread opens it."""
+"""Writers, which take the records and drawings of one source. A decoding thread opens each."""
 
 import math
 from collections import Counter
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 
 class Writer:
-    """The results of a job that only prints. Each subclass saves something.
+    """Takes one source's results. This base class saves nothing, for a job that only prints.
 
     Attributes:
         label: The source's name in its records.
@@ -73,7 +73,7 @@ MakeWriter = Callable[[JobSource], Writer]
 
 
 class DrawingWriter(Writer):
-    """The drawings of a job that prints its records. Each run makes them anew."""
+    """Saves the drawings of a job that prints its records. Each run makes them anew."""
 
     def __init__(
         self, folder: Path, inputs: frozenset[Path], choice: FrameChoice, source: JobSource

@@ -79,7 +79,7 @@ class Converter:
         export_table(records, kind, self._results.names, path, has_stills)
 
     def export_dataset(self, kind: Format) -> None:
-        """As one split, `train`, in the layout that the readers of COCO or of YOLO look for."""
+        """Write pictures and labels as one split, `train`, in the layout of COCO or of YOLO."""
         names = self._results.names
         if kind == "coco":
             path = self._out / "annotations" / "instances_train.json"
@@ -110,7 +110,7 @@ class Converter:
             previous = record["time"]
 
     def _write_labels(self, source: SavedSource, shares_stem: bool) -> None:
-        """Under the names that `fastdet detect` gives them."""
+        """Write a source's YOLO labels, under the names that `fastdet detect` gives them."""
         base, records = self._out / source.name, source.records
         if not source.is_video:
             pages = list(records)
@@ -122,7 +122,7 @@ class Converter:
         export_frame_labels(records, source.name.stem, paths.labels_folder(base))
 
     def _saved_as_images(self) -> Iterator[Record]:
-        """Each record, as that of a photo which has just been written under a name of its own."""
+        """Save each record's picture under a unique name, and yield the record of that photo."""
         taken: set[str] = set()
         with ReportFolder(self._out).table("origins.csv", ("file", *COLUMNS[:3])) as write:
             for source in self._sources(as_objects=True):
@@ -155,7 +155,7 @@ class Converter:
 
 
 def _unique_name(source: SavedSource, frame: int, taken: set[str]) -> str:
-    """Datumaro tells images apart by their stems, and some file systems ignore case."""
+    """A picture's name in a dataset. Datumaro needs distinct stems, and some disks ignore case."""
     stem = safe_name(source.name.with_suffix("").as_posix())
     stem += f"_{frame:06}" if source.is_video or frame else ""
     stem += f"~{len(taken)}" if comparable(stem) in taken else ""

@@ -40,7 +40,7 @@ def writing_alone(folder: Path) -> Iterator[None]:
 
 
 class ReportFolder:
-    """Its `OWN_FILES` lists what reports have written there, one JSON string a line."""
+    """Where a report is written. Its `OWN_FILES` lists the files that reports have made there."""
 
     def __init__(self, path: Path) -> None:
         self.path, self._listing = path, path / OWN_FILES

@@ -17,7 +17,7 @@ _SLACK = 0.002  # Matroska rounds each time to a millisecond.
 
 @dataclass(slots=True, eq=False)
 class ClassEvent:
-    """For an image, an event is one class on one page, and its times are None."""
+    """A stretch of a video in which one class is seen. On an image's page, its times are None."""
 
     source: SavedSource
     name: str
@@ -63,10 +63,10 @@ class Timeline:
 
 
 def find_events(source: SavedSource, gap: float) -> Timeline:
-    """A class that returns within `gap` seconds of the first frame that lacks it goes on.
+    """A source's events. One goes on if its class returns within `gap` seconds of going missing.
 
-    So frames that follow one another are in one event, however seldom the video was sampled,
-    unless the recording stopped between them.
+    The gap counts from the first record that lacks the class. So consecutive records are in one
+    event, however seldom the video was sampled, unless the recording stopped between them.
     """
     timeline, latest = Timeline(source), dict[str, ClassEvent]()
     missed_at: dict[str, float] = {}

@@ -21,7 +21,7 @@ from fastdet.report.tracks import Track
 from fastdet.store.saved_results import SavedSource
 
 MOST_EVENTS = 50_000
-"""On the page, which keeps those with the best scores. The totals and events.csv have all."""
+"""The page shows so many events, those with the best scores. The totals and events.csv have all."""
 _MOST_EMBEDDED_BYTES = 10 * 2**20  # Up to here the page holds its thumbnails, and travels alone.
 
 

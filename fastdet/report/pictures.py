@@ -46,7 +46,7 @@ def save_jpeg(bgr: np.ndarray, path: Path, quality: int = 95) -> None:
 def failing_alone(
     results: SavedResults, source: SavedSource, needed: bool = True
 ) -> Iterator[None]:
-    """A source's failure is reported, or only noted if its pictures are not `needed`."""
+    """Keep one source's failure from ending the rest. It is only noted if it is not `needed`."""
     try:
         yield
     except FastdetError as error:
@@ -108,11 +108,11 @@ def with_pictures(
 
 def _check_size(bgr: np.ndarray, height: int, width: int) -> None:
     if bgr.shape[:2] != (height, width):
-        raise FastdetError("its records are of another size, so they come from another file")
+        raise FastdetError("its size differs from its records', so they come from another file")
 
 
 def explain_failures(results: SavedResults) -> None:
-    """A job does not save why a source failed, but reading it again gives the same error."""
+    """Find why sources have no results. A job stores no cause, so each file is read again."""
     for source in results.without_records:
         general = results.problems.pop(source.name)
         with failing_alone(results, source, needed=False):
@@ -124,7 +124,7 @@ def explain_failures(results: SavedResults) -> None:
 def make_thumbnails(
     results: SavedResults, events: Sequence[ClassEvent], folder: ReportFolder
 ) -> dict[ClassEvent, Path]:
-    """For the events of one source. The page draws the boxes, so later reports reuse these."""
+    """A thumbnail for each event of one source. It has no boxes, so later reports reuse it."""
     source, paths = events[0].source, {}
     if source.is_feed:
         return {}
@@ -149,7 +149,7 @@ def make_thumbnails(
 def make_crops(
     results: SavedResults, source: SavedSource, folder: ReportFolder, file_names: Mapping[str, str]
 ) -> None:
-    """A picture of each detection, in a folder for its class. A still frame would repeat some."""
+    """Save a picture of each detection, in a folder for its class. Still frames are left out."""
 
     def path_of(record: Record, number: int) -> Path:
         name = record["detections"][number]["name"]
@@ -173,7 +173,7 @@ def make_clips(
     folder: ReportFolder,
     file_names: Mapping[str, str],
 ) -> dict[ClassEvent, Path]:
-    """For the events of one video: all of its frames around each, however few were detected on."""
+    """A clip of each event of one video, with every frame, even those that were not detected on."""
     source, paths = events[0].source, {}
     for event in events:
         name = f"{event.start or 0:09.3f}-{event.end or 0:09.3f}_{file_names[event.name]}.mp4"

@@ -1,4 +1,4 @@
-"""Users' text as part of a file's name."""
+"""Making users' text safe to use in a file's name."""
 
 import re
 import unicodedata

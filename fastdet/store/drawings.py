@@ -23,18 +23,19 @@ if TYPE_CHECKING:
     from fastdet.media.video.writer import Piece
 
 _LONGEST_JPEG_SIDE = 65500
-# Fewer would litter the folder and restart the encoder more often. More take longer to redo.
+# Shorter pieces litter the folder and restart the encoder more often. Longer ones are slow to redo.
 _PIECE_FRAMES = 480
 
 
 def draw_record(
     record: Record, names: tuple[str, ...], bgr: np.ndarray, labels: bool
 ) -> np.ndarray:
-    """Draw a record's rounded boxes, so that a later run, which has no others, draws the same."""
+    """Draw a record's boxes. Their rounded corners are used, so a resumed run draws the same."""
     found, size = record["detections"], (record["height"], record["width"])
     if size != bgr.shape[:2]:
         raise FastdetError(
-            f"{record['source']}: its record is of another size. Delete its results to redo them"
+            f"{record['source']}: the picture's size differs from its record's. "
+            "Delete its results to redo them"
         )
     return Detections.from_json(found, names, size).draw(bgr, labels=labels)
 
@@ -51,7 +52,8 @@ def pieces_of(base: Path) -> list[Path]:
 
 
 def remove_pieces(pieces: Sequence[Path]) -> None:
-    for piece in reversed(pieces):  # So that a kill leaves no gap, which would hide the rest.
+    """Delete pieces from the last one back, since a gap would hide those that follow it."""
+    for piece in reversed(pieces):
         with naming(piece):
             piece.unlink(missing_ok=True)
 

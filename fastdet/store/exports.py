@@ -1,4 +1,4 @@
-"""Records as files of the other formats."""
+"""Writing records to files: as one table, or as YOLO labels for each frame."""
 
 from collections.abc import Iterable, Sequence
 from importlib.util import find_spec

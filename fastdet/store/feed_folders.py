@@ -26,13 +26,13 @@ def folder_names(labels: Sequence[str], out: Path | None) -> Iterator[str]:
 
 
 def _folder_name(label: str) -> str:
-    """A digest keeps apart the feeds whose readable names are alike."""
+    """The readable words of a feed's label, and a digest that keeps alike labels apart."""
     words = re.sub(r"[^A-Za-z0-9.]+", "-", label.partition("://")[2] or label).strip("-.")
     return f"{words[:_LONGEST_NAME] or 'stdin'}-{digest_of(label)[:6]}{paths.FEED_FOLDER}"
 
 
 def _camera_folders(out: Path) -> dict[str, str]:
-    """The folders whose records give more of an address than a name now does, by that name."""
+    """The folders whose records hold a camera's whole address, by that camera's safe label."""
     folders = {}
     for folder in sorted(out.glob(f"*{paths.FEED_FOLDER}")):
         with suppress(FastdetError, StopIteration, ValueError):
@@ -45,6 +45,7 @@ def _camera_folders(out: Path) -> dict[str, str]:
 
 
 def finish_files(base: Path, journal: Journal) -> None:
+    """Give a journal, and the drawn video beside it, their final names."""
     # The records are renamed last, since they tell a later job what is unfinished.
     if os.path.lexists(drawn := paths.piece_path(base, 0)):
         with naming(drawn):

@@ -16,12 +16,12 @@ _END_BYTES = 2**16
 
 
 def size_and_ends(identity: Identity) -> tuple[int | str, ...]:
-    """The part of an identity that a copy keeps."""
+    """The parts of an identity that survive copying the file: all but the modification time."""
     return tuple(identity[::2])
 
 
 class Fingerprint:
-    """A file as it is now. All of it is read only when `content` is asked for."""
+    """The identity of a file as it is now. The whole file is read only for `content`."""
 
     def __init__(self, path: Path) -> None:
         self._path = path
@@ -29,7 +29,7 @@ class Fingerprint:
         with naming(path):
             status = path.stat()
             self._size, self._is_pipe = status.st_size, not path.is_file()
-            if self._is_pipe:  # It never gives the same thing twice.
+            if self._is_pipe:  # A pipe never gives the same content twice.
                 self.identity = [uuid.uuid4().hex]
                 return
             with path.open("rb") as file:
@@ -40,7 +40,7 @@ class Fingerprint:
 
     @cached_property
     def content(self) -> str | None:
-        """A digest of the whole file. None where the identity covers all of it."""
+        """A digest of the whole file. None for a pipe, or a file that its two ends cover."""
         if self._is_pipe or self._size <= 2 * _END_BYTES:
             return None
         digest = hashlib.sha256()
@@ -54,5 +54,5 @@ class Fingerprint:
         return size_and_ends(identity) == size_and_ends(self.identity)
 
     def matches(self, identity: Identity, content: str | None) -> bool:
-        """Whether the file holds what it held when these were stored."""
+        """Whether the file is unchanged since this identity and content digest were stored."""
         return identity == self.identity or (self.resembles(identity) and content == self.content)

@@ -1,4 +1,4 @@
-"""Records as text, piece by piece, in constant memory."""
+"""Turning records into the text of each format, a piece at a time and in constant memory."""
 
 import csv
 import io
@@ -23,7 +23,7 @@ _STARTS_A_FORMULA = tuple("=+-@\t\r")
 def as_text(
     records: Iterable[Record], kind: Format, names: Sequence[str], still_column: bool = False
 ) -> Iterator[str]:
-    """With `still_column`, CSV has a last column that says whether a frame was still."""
+    """The records' text in one format. `still_column` adds a CSV column that marks still frames."""
     writers: dict[Format, Callable[[Iterable[Record]], Iterator[str]]] = {
         "table": partial(map, _table),
         "jsonl": partial(map, json_line),
@@ -35,7 +35,7 @@ def as_text(
 
 
 def with_file_name(record: Record, kind: Format, path_below: str) -> Record:
-    """The record, named by `path_below` for COCO, whose readers join that to a folder of images."""
+    """The record as a format names it. COCO's readers join `path_below` to a folder of images."""
     return record | {"source": path_below} if kind == "coco" else record
 
 
@@ -44,7 +44,7 @@ def columns(still_column: bool) -> tuple[str, ...]:
 
 
 def rows(record: Record, still_column: bool = False) -> list[tuple[Any, ...]]:
-    """The `columns` for each detection. A frame without any gets one row."""
+    """A row of `columns` for each detection. A frame without detections gets one row."""
     frame = record["source"], record["frame"], record["time"], record["width"], record["height"]
     found = [(*x["box"], x["score"], x["class_id"], x["name"]) for x in record["detections"]]
     mark = (record.get("still", False),) if still_column else ()

@@ -1,4 +1,4 @@
-"""The results that an output folder already holds, and which of today's files they belong to."""
+"""Which sources have results in an output folder, and which files belong to each."""
 
 import os
 from collections import defaultdict
@@ -42,7 +42,7 @@ class StoredSource:
 
     @cached_property
     def size_now(self) -> int | None:
-        """The size of the file at that location, if there is one."""
+        """The size of the file that is at the source's `location` now, or None without one."""
         with suppress(OSError):
             return self.location.stat().st_size
         return None
@@ -91,7 +91,7 @@ def page_files(base: Path, entry: ledger.SourceEntry, page: int) -> Iterator[Pat
 
 
 def superseded(stored: Sequence[StoredSource]) -> set[StoredSource]:
-    """The results whose source has others here too: it was renamed, or done under two names."""
+    """The results that newer ones replace, as their file was renamed or done under two names."""
     alike = defaultdict[object, list[StoredSource]](list)
     for each in stored:
         alike[size_and_ends(each.entry.identity)].append(each)
@@ -99,7 +99,7 @@ def superseded(stored: Sequence[StoredSource]) -> set[StoredSource]:
 
 
 def _superseded_among(alike: list[StoredSource]) -> Iterator[StoredSource]:
-    """Of results whose sources look alike, those that later results replace.
+    """Among the results of files with the same size and ends, those that newer results replace.
 
     Equal files that exist together are copies, and each counts. A file that is gone was renamed if
     an equal one was first met later.
@@ -111,13 +111,14 @@ def _superseded_among(alike: list[StoredSource]) -> Iterator[StoredSource]:
     here = {x for x in by_location.values() if x.size_now == x.entry.identity[0]}
     identities_here = {tuple(x.entry.identity) for x in here}
 
-    def kept_its_time(each: StoredSource) -> bool:  # As a renamed file does.
+    def kept_its_time(each: StoredSource) -> bool:  # A renamed file keeps its time.
         return each not in here and tuple(each.entry.identity) in identities_here
 
-    def arrival(each: StoredSource) -> int:  # Version 1 stored none.
+    def arrival(each: StoredSource) -> int:  # Format version 1 stored no time of arrival.
         return each.entry.job_started or -kept_its_time(each)
 
-    newcomers: list[str | None] = []  # The contents of later files that have replaced none yet.
+    # The content digests of files that came later. Each can be the new name of one missing file.
+    newcomers: list[str | None] = []
     for _, group in groupby(sorted(by_location.values(), key=arrival, reverse=True), arrival):
         peers = sorted(group, key=kept_its_time, reverse=True)
         for each in (x for x in peers if x not in here):

@@ -65,9 +65,9 @@ class Journal:
                 yield parse_record(self.path, number, line)
 
     def drop_from_last_detected(self) -> None:
-        """Remove the last record that is not still, and all after it, from a journal just opened.
+        """Remove the last record that is not still, and all after it. Call this before appending.
 
-        `--skip-still` compares later frames with that one, so it has to be read again.
+        `--skip-still` compares later frames with that record's frame, so it has to be read again.
         """
         if self.count and not self.finished:
             self.count = self.before_last_detected

@@ -1,4 +1,4 @@
-"""What an output folder remembers, in its `.fastdet`: whose results it holds, and from what."""
+"""The ledger in an output folder's `.fastdet`: the job's settings, and each source's entry."""
 
 import hashlib
 import json
@@ -26,7 +26,7 @@ class FolderEntry:
 
 @dataclass
 class SourceEntry:
-    """What a folder remembers of one source. A job fills in the fields that version 1 lacked."""
+    """The ledger's entry for one source. A job fills in the fields that format version 1 lacks."""
 
     settings: str
     """A digest of the job's settings."""
@@ -50,7 +50,7 @@ class SourceEntry:
     may_lack_pages: bool = False
     """The image's records may end before its last page."""
     pieces: list[int] = field(default_factory=list)
-    """Where version 1 began the pieces of a drawn video."""
+    """The first frame of each piece of a drawn video. Only format version 1 stores these."""
     cuts: list[tuple[int, float]] = field(default_factory=list)
     """While a video is shared in parts: the number and time of the frame before each later part."""
 

@@ -46,10 +46,10 @@ def locked(entry: Path, seconds: float = math.inf) -> Iterator[None]:
 
 @contextmanager
 def reserved(folder: Path, settings: list[str], paths: list[str]) -> Iterator[None]:
-    """Announce a running job, unless one with other settings or any of the same paths runs.
+    """Announce a job in `folder`. Raises if a running job has other settings or any of the `paths`.
 
-    Enter this under the folder's own lock. `settings` are digests, and those that both jobs have
-    must agree.
+    Enter this under the folder's own lock. `settings` are digests, which are compared in order as
+    far as both jobs have them.
     """
     announcements = folder / LEDGER / "running"
     for other in announcements.glob("*.json"):

@@ -1,4 +1,4 @@
-"""Telling the files of fastdet's reports and datasets from the user's, in the same folders."""
+"""Telling the files that reports and datasets wrote from the user's files beside them."""
 
 import csv
 import json

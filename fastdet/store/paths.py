@@ -1,4 +1,4 @@
-"""The names of a source's results. Each starts from a base: the output folder and its name."""
+"""The names of result files. A `base` is the output folder joined with a source's name."""
 
 import hashlib
 import os
@@ -18,7 +18,7 @@ DRAWING = re.compile(r".*\.drawn((\.\d+)?\.jpg|(\.\d+\.partial)?\.mp4)", re.DOTA
 FEED_FOLDER = ".live"
 """How the name of the folder with a camera's or a pipe's results ends."""
 FEED_MARK = ".fastdet-feed"
-"""This file marks such a folder. If all its records have one list of names, it holds its digest."""
+"""This file marks a feed's folder. It holds the class names' digest, unless they are mixed."""
 OWN_FILES = ".fastdet-report"
 """This file lists what was made in its folder from saved records, one JSON string a line."""
 
@@ -32,7 +32,7 @@ _MOST_NAME_BYTES = 255
 
 
 def with_ending(base: Path, ending: str) -> Path:
-    """`base` and `ending`. A name that is too long for a file system is cut, and kept unique."""
+    """`base` with `ending` added. A name too long for a file system is cut, and kept unique."""
     name = os.fsencode(base.name)
     if len(name) + len(ending) <= _MOST_NAME_BYTES:
         return base.with_name(base.name + ending)
@@ -70,5 +70,5 @@ def page_drawing(base: Path, page: int) -> Path:
 
 
 def piece_path(base: Path, start: int) -> Path:
-    """The part of an unfinished drawn video that comes after `start` frames."""
+    """The piece of an unfinished drawn video that comes after `start` frames."""
     return with_ending(base, f".drawn.{start}.partial.mp4")

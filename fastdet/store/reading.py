@@ -1,4 +1,4 @@
-"""`fastdet.read`."""
+"""`fastdet.read`, which gives saved results back as `Detections`."""
 
 import warnings
 from collections.abc import Iterator

@@ -63,7 +63,7 @@ def json_line(record: Record) -> str:
 
 
 def is_whole_line(line: bytes) -> bool:
-    """A kill can cut a journal's last line short, and a power cut can leave a stretch of zeros."""
+    """Whether a journal's line is whole. A kill can cut it short, and a power cut can zero it."""
     return line.endswith(b"\n") and b"\0" not in line
 
 

@@ -29,16 +29,18 @@ _RUN_AGAIN = "Run `fastdet detect` on it again"
 
 @dataclass(eq=False)
 class SavedSource:
+    """One image, video, camera or run of a pipe, with its saved records."""
+
     label: str
     """The source's path as its records have it."""
     name: Path
     """A relative path for the files that are made from it."""
     is_video: bool
     records: Iterator[Record]
-    """They can be read once, and only until the next source is asked for."""
+    """The records can be read once, and only until the next source is asked for."""
     entry: ledger.SourceEntry | None
     is_feed: bool = False
-    """It was a camera or a pipe, whose pictures are gone."""
+    """The source was a camera or a pipe, whose pictures are gone."""
     given_rate: float | None = None
     """The frame rate from which the records' times were made anew, for a video that states none."""
 
@@ -50,8 +52,8 @@ class SavedResults:
     `names`.
 
     Attributes:
-        settings: Those of the job, if the folder has its bookkeeping.
-        knows_all_names: Otherwise `names` has a class's number until a record has named it.
+        settings: The job's settings. They are empty if the folder has no ledger.
+        knows_all_names: `names` is complete. If not, a class is a number until a record names it.
         without_records: The sources that a job began and saved nothing for.
         problems: By a source's name, why its results or its pictures are incomplete.
         failures: The messages that have been reported.
@@ -101,11 +103,12 @@ class SavedResults:
             yield from self._runs_in(folder)
 
     def learn_all_names(self) -> None:
+        """Complete `names` by reading every record, unless the ledger has given them all."""
         for source in () if self.knows_all_names else self.sources():
             deque(source.records, maxlen=0)
 
     def locate(self, source: SavedSource) -> Path:
-        """The file that the records came from. One that has changed since does not count."""
+        """Find the file that a source's records came from. Raises if it is gone or has changed."""
         if source.is_feed:
             raise FastdetError("a camera or a pipe leaves no file to take pictures from")
         entry, label = source.entry, Path(source.label)
@@ -197,7 +200,7 @@ class SavedResults:
     def _records(
         self, file: Path, name: Path, keeps_ids: bool = False, is_feed: bool = False
     ) -> Iterator[Record]:
-        """`keeps_ids` is for the records of the folder's own model, whose names may repeat."""
+        """A file's records, with ids that fit `names`. `keeps_ids` lets two ids share a name."""
         is_unfinished = file.suffix == ".partial"
         try:
             records = _unfinished_records(file) if is_unfinished else read_records(file, is_feed)
@@ -212,7 +215,7 @@ class SavedResults:
             self.fail(name, str(error).replace(str(file), file.name))
 
     def _id_of(self, name: str, stored_id: int, keeps_id: bool) -> int:
-        """A class keeps its stored id, unless its name has another or another name has that id."""
+        """The id in `names` of a stored class: its stored id, unless another class has that."""
         names, is_taken = self.names, stored_id in self._taken_ids
         if is_taken and names[stored_id] == name:
             return stored_id

@@ -10,7 +10,8 @@ from fastdet.threads.crew import Producer
 # What the frames of one batch may keep alive: 16 of 1080p, 4 of 4K, or a 20 MP photo.
 # About seven batches are under way at once.
 BATCH_BYTES = 48 << 20
-# Beyond the two of each picture's own file. Files that are already done bring nothing else.
+# The most events in a batch besides its pictures and their files' `Begin` and `End`. Without this
+# limit, files that are already done, and so give no picture, would pile up.
 _MOST_OTHER_EVENTS = 256
 
 

@@ -226,7 +226,7 @@ def image_feed(images: Iterable[Image], color: Color, choice: FrameChoice) -> Fe
 
 
 def _copied(pixels: Any) -> Any:
-    """A capture loop often fills one buffer again and again."""
+    """A copy of the pixels, since a capture loop often fills one buffer again and again."""
     if not isinstance(pixels, Tensor):
         return pixels.copy()
     pixels = pixels.clone()
