@@ -9,7 +9,8 @@ import pytest
 
 from fastdet import FastdetError
 from fastdet.files import is_disk_full
-from fastdet.media.video.writer import Piece
+from fastdet.media.video import writer
+from fastdet.media.video.writer import Piece, measure_piece
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs /dev/full")
@@ -23,3 +24,12 @@ def test_a_piece_can_be_closed_after_the_disk_has_filled(live):
     with pytest.raises(FastdetError) as failure:
         write_all()
     assert is_disk_full(failure.value)
+
+
+def test_a_live_piece_holds_under_a_second_back_however_many_cores_there_are(tmp_path, monkeypatch):
+    monkeypatch.setattr(writer, "usable_cores", lambda: 32)
+    path = tmp_path / "a.mp4"
+    with closing(Piece(path, (1080, 64), Fraction(25), Fraction(1), live=True)) as piece:
+        for number in range(50):
+            piece.write(np.full((1080, 64, 3), number, np.uint8), number / 25)
+        assert measure_piece(path)[0] > 25

@@ -72,7 +72,8 @@ class Piece:
             codec = self._stream.codec_context
             (codec.height, codec.width), codec.pix_fmt = self._size, "yuv420p"
             codec.time_base = self._stream.time_base = Fraction(1, _TICKS)
-            codec.sample_aspect_ratio, codec.thread_type = pixel_aspect, "AUTO"
+            codec.sample_aspect_ratio = pixel_aspect
+            codec.thread_type = "SLICE" if live else "AUTO"  # Each frame thread holds a frame back.
             # This is x264's own rule, but x264 would count cores beyond a container's quota.
             codec.thread_count = min(usable_cores() * 3 // 2, (codec.height + 15) // 32 or 1)
             # What OpenCV's conversion gives.
