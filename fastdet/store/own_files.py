@@ -45,11 +45,14 @@ def _listed_in(folder: Path) -> set[str]:
     with suppress(OSError):
         names = read_listing(folder)
     if "origins.csv" in names:  # A dataset lists its pictures there.
+        names |= {"data.yaml", "annotations/instances_train.json"}
         with (
             suppress(OSError, csv.Error),
             (folder / "origins.csv").open(encoding="utf-8", errors="replace", newline="") as table,
         ):
             for row in filter(None, csv.reader(table)):
                 # A name that a spreadsheet would run has an apostrophe before it.
-                names |= {f"images/train/{x}" for x in (row[0], row[0].removeprefix("'"))}
+                for name in row[0], row[0].removeprefix("'"):
+                    names.add(f"images/train/{name}")
+                    names.add(f"labels/train/{name.removesuffix('.jpg')}.txt")
     return names

@@ -1,5 +1,7 @@
 """A folder's search passes over what reports and datasets wrote, and nothing else."""
 
+from pathlib import Path
+
 import pytest
 
 from tests.cli.commands import records, run, save
@@ -25,5 +27,8 @@ def test_the_users_files_are_found_among_those_of_reports_and_datasets():
     for folder in "archive/site1", "archive", "alone":
         command(f"report r --out {folder} --clips --crops")
     assert sources("archive") == sources("'archive/**/*'") == mine
+    command("convert r --dataset --format coco --out archive/coco")
+    Path("archive/set/labels/train/mine.txt").touch()
+    assert run("archive").stderr.endswith("; left out 1 .txt\n")
     assert len(sources("archive/set")) == 5
     assert any("crops" in x for x in sources("alone"))
