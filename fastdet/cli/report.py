@@ -112,7 +112,7 @@ def convert(
     with Reporter() as reporter:
         from fastdet.report.convert import Converter, check_has_pictures
         from fastdet.report.destination import writing_alone
-        from fastdet.store.exports import check_installed
+        from fastdet.store.formats import check_installed
 
         check_installed(format or "jsonl")
         selection = _select(reporter, results, sources, conf, classes, zone, exclude_zone, rate)

@@ -30,8 +30,7 @@ from fastdet.jobs.writers import DrawingWriter, MakeWriter, Writer
 from fastdet.loading import load
 from fastdet.media.choice import FrameChoice
 from fastdet.options import DEFAULT_CONF, DEFAULT_IOU, DEFAULT_ROLL, DetectOptions, Format
-from fastdet.store.exports import check_installed
-from fastdet.store.formats import as_text, with_file_name
+from fastdet.store.formats import as_text, check_installed, with_file_name
 from fastdet.store.ledger import LEDGER
 from fastdet.streams.feeds import Feed, is_feed, open_feeds
 from fastdet.threads.cores import usable_cores

@@ -15,9 +15,8 @@ from fastdet.jobs.sources import JobSource, check_not_input
 from fastdet.jobs.stored_names import under_stored_names
 from fastdet.options import Format
 from fastdet.store import ledger, paths
-from fastdet.store.exports import export_table
 from fastdet.store.fingerprint import Fingerprint
-from fastdet.store.formats import with_file_name
+from fastdet.store.formats import export_table, with_file_name
 from fastdet.store.inventory import StoredSource, owned_files, page_files, stored_in, superseded
 from fastdet.store.ledger import FolderEntry, SourceEntry
 from fastdet.store.locks import locked, reserved

@@ -15,8 +15,7 @@ from fastdet.jobs.writers import Writer
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, pieces_of, remove_pieces, save_drawn_image
-from fastdet.store.exports import export_frame_labels
-from fastdet.store.formats import with_file_name, yolo_labels
+from fastdet.store.formats import export_frame_labels, with_file_name, yolo_labels
 from fastdet.store.journal import Journal
 from fastdet.store.ledger import SourceEntry
 from fastdet.store.locks import SECONDS_FOR_WORKERS_TO_LEAVE, Busy, locked

@@ -184,7 +184,7 @@ def _cuts(video: JobSource, choice: FrameChoice, last: Record | None, count: int
     Each closely follows a keyframe, so that little is decoded twice. It also ends one of the
     windows of `--skip-still`, where the choice of frames to detect starts afresh.
     """
-    from fastdet.media.video.keyframes import frame_positions
+    from fastdet.media.video.reader import frame_positions
 
     start = max(choice.start, (last["time"] or 0) if last else 0)
     places, chosen_before = list[Position](), list[int]()

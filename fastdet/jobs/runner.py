@@ -61,7 +61,7 @@ class Runner:
         self._predictor, self._options = predictor, options
         self._on_failure, self._update = on_failure, update
         self._open: set[SourceReader] = set()
-        self._names, self._updated = predictor.model.names, 0.0
+        self._names = predictor.model.names
 
     def run(self, sources: Sequence[JobSource]) -> Generator[Record, None, None]:
         """Run the sources, and yield each new record once it is written.
@@ -77,8 +77,7 @@ class Runner:
         threads = decoder_threads(1 if options.in_order else min(workers, videos))
         # In order, one encoder works at a time anyway.
         room = DrawingRoom() if options.draws and not options.in_order else None
-
-        least_side = self._predictor.least_jpeg_side
+        least_side, updated = self._predictor.least_jpeg_side, 0.0
 
         def opened(source: JobSource) -> SourceReader:
             writer = options.make_writer(source)
@@ -97,7 +96,10 @@ class Runner:
         try:
             for events in batches:
                 yield from self._write_batch(events)
-                self._between_writes()
+                stop_if_interrupted()
+                if (now := time.monotonic()) > updated + _SECONDS_BETWEEN_UPDATES:
+                    updated = now
+                    self._update(self.tally)
         finally:
             batches.close()
             for reader in self._open:
@@ -207,12 +209,6 @@ class Runner:
             damage = writer.damage
             message = damage_message(path, damage) if writer.source.is_video else damage
             self._on_failure(SourceError(message, path))
-
-    def _between_writes(self) -> None:
-        stop_if_interrupted()
-        if (now := time.monotonic()) > self._updated + _SECONDS_BETWEEN_UPDATES:
-            self._updated = now
-            self._update(self.tally)
 
 
 def _unless_disk_is_full(error: FastdetError) -> FastdetError:

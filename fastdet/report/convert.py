@@ -24,8 +24,13 @@ from fastdet.report.safe_names import safe_name
 from fastdet.report.selection import Selection
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, draw_record, save_drawn_image
-from fastdet.store.exports import export_frame_labels, export_table
-from fastdet.store.formats import COLUMNS, with_file_name, yolo_labels
+from fastdet.store.formats import (
+    COLUMNS,
+    export_frame_labels,
+    export_table,
+    with_file_name,
+    yolo_labels,
+)
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet.written_paths import comparable

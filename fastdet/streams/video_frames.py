@@ -52,25 +52,22 @@ def detect_videos(
     )
     with closing(run_pipeline(predictor, sources, workers, skips_still=skip_still)) as batches:
         yield from _frames(batches, problems)
-    _raise_any(problems)
 
 
 def detect_feeds(
     predictor: Predictor, feeds: Sequence[Feed], skip_still: bool
 ) -> Generator[VideoFrame, None, None]:
-    problems: dict[Path | str, str] = {}
     prepare_feeds(predictor, feeds)
     for feed in feeds:
         feed.skips_still = skip_still
     with closing(run_pipeline(predictor, feeds, len(feeds), live=True)) as batches:
-        yield from _frames(batches, problems)
-    _raise_any(problems)
+        yield from _frames(batches, {})
 
 
 def _frames(
     batches: Iterable[list[Event]], problems: dict[Path | str, str]
 ) -> Generator[VideoFrame, None, None]:
-    """The batches' frames. `problems` gets a message for each source that ends badly."""
+    """The batches' frames. After the last, this raises with each source's entry in `problems`."""
     latest: dict[Feed | VideoFile, Detections] = {}
     for events in batches:
         for source in {x.source for x in events if isinstance(x.source, Feed)}:
@@ -93,8 +90,5 @@ def _frames(
                 if source.skips_still:  # The caller gets a copy, which it may change.
                     latest[source], found = found, found[np.arange(len(found))]
                 yield VideoFrame(name, event.index, event.time, found, event.bgr, event.still)
-
-
-def _raise_any(problems: dict[Path | str, str]) -> None:
     if problems:
         raise FastdetError("\n".join(problems.values()))

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from fastdet.media.choice import FrameChoice, Position
 from fastdet.media.video import reader, sampling
-from fastdet.media.video.keyframes import frame_positions
+from fastdet.media.video.reader import frame_positions
 from fastdet.media.video.seeking import Seeker
 from tests.media.clips import blank, cut, described, read, texture, write_clip
 

@@ -121,7 +121,7 @@ def _lose_count(problem: str) -> None:
     raise LostCount
 
 
-def placed_groups(video: Opened, start: Start) -> Iterator[tuple[Group, dict[int, Position]]]:
+def _placed_groups(video: Opened, start: Start) -> Iterator[tuple[Group, dict[int, Position]]]:
     """Each group of pictures, with its frames' numbers and times by timestamp. None is decoded.
 
     Raises `LostCount` where the file is damaged, or its packets do not tell its frames.
@@ -141,7 +141,7 @@ def _sampled(
     end, last = math.inf if choice.end is None else choice.end, after.frame if after else -1
     index, decoder, aspect = -1, None, aspect_follower(video.stream)
     time: float | None = None
-    for group, positions in placed_groups(video, start):
+    for group, positions in _placed_groups(video, start):
         wanted, decoder = {}, decoder or GroupDecoder(video, threads)
         for pts, position in positions.items():
             previous, (index, time) = time, position
@@ -232,3 +232,15 @@ def _chosen(
             damage(f"{problems[-1]}, after {previous:.1f} s")
     if not chosen:
         raise FastdetError(f"{path}: no frame lies in the chosen range")
+
+
+def frame_positions(path: Path, track: int | None) -> Iterator[tuple[Position, bool]]:
+    """The number and time that `read_video` gives each frame, and whether it is a keyframe.
+
+    Raises `LostCount` for a file that is damaged, or whose packets do not tell its frames.
+    """
+    with open_video(path, track) as video:
+        if (start := countable_start(video)) is None:
+            raise LostCount
+        for group, positions in _placed_groups(video, start):
+            yield from ((x, pts == group.packets[0].pts) for pts, x in positions.items())
