@@ -10,6 +10,7 @@ import torch
 from fastdet.graph.nodes import Add, Attention, Convolution, Join, Slice, Window
 from fastdet.models.importer.probing import Probed, Prober
 
+_FEWEST_KEYS = 4  # In a group of attention, if there are several.
 _AREAS = 1, 4  # YOLO12 attends within quarters of its larger grid.
 
 
@@ -28,8 +29,8 @@ def as_step(prober: Prober, probed: Probed) -> int | None:
         ]
         return builder.add(Join(), *(builder.add(Slice(x[0], x[-1] + 1), first) for x in runs))
     keys = (inputs[0].shape[1] - values.shape[1]) // 2
-    for areas, groups in product(_AREAS, range(1, keys + 1)):
-        fits = (
+    for areas, groups in product(_AREAS, range(1, max(1, keys // _FEWEST_KEYS) + 1)):
+        fits = keys > 0 and (
             keys % groups == inputs[0].shape[1] % groups == math.prod(values.shape[2:]) % areas == 0
         )
         node = Attention(groups, keys // groups, areas)

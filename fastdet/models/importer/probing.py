@@ -97,6 +97,7 @@ class Prober:
         return found.shape == expected.shape and np.allclose(found, expected, bound, bound * scale)
 
     def run(self, operator: Any, inputs: Sequence[Value]) -> list[Value]:
+        from onnx.helper import make_empty_tensor_value_info, make_graph
         from onnx.reference import ReferenceEvaluator
 
         steps = frozenset[int]().union(
@@ -112,7 +113,10 @@ class Prober:
         self._check(operator, arrays)
         try:
             with np.errstate(all="ignore"):
-                evaluator = ReferenceEvaluator(operator, opsets={"": self.opset})
+                # Given a bare operator, the evaluator would take it to be of the newest opset.
+                outputs = [make_empty_tensor_value_info(x) for x in operator.output if x]
+                alone = make_graph([operator], "probe", [], outputs)
+                evaluator = ReferenceEvaluator(alone, opsets={"": self.opset})
                 results = evaluator.run(None, dict(zip(operator.input, arrays, strict=True)))
         except Exception as error:
             raise NotLowered(f"its {describe(operator)} fails on a probe") from error
