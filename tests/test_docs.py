@@ -22,7 +22,7 @@ from tests.paths import ROOT
 from tests.report.results import fastdet, rows
 
 TEXT = "\n".join(
-    path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    path.read_text("utf-8") for path in [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 )
 PROGRAMS = re.findall(r"```python\n(.*?)```", TEXT, re.DOTALL)
 # A migration's "after" is its lines that are kept or added.
