@@ -37,6 +37,7 @@ def detect(
     reduce_jpeg: flags.ReduceJpeg = False,
     size: flags.Size = None,
     layout: flags.Layout = None,
+    rect: flags.Rect = None,
     device: Annotated[
         str,
         Option(help="auto, cpu, cuda or cuda:N. Several, such as cuda:0,cuda:1, share the files."),
@@ -101,7 +102,7 @@ def detect(
     arguments = {
         "model": model, "weights": weights, "names": names, "precision": precision,
         "size": flags.parse_size(size), "backend": backend, "overrides": overrides, "bgr": bgr,
-        "layout": layout, "cuda_graphs": cuda_graphs,
+        "layout": layout, "rect": rect, "cuda_graphs": cuda_graphs,
     }  # fmt: skip
     span = _seconds(start, "--start"), None if end is None else _seconds(end, "--end")
     black_and_white = flags.parse_range(value_range)

@@ -23,6 +23,10 @@ Size = Annotated[
 Layout = Annotated[
     options.Layout | None, Option(help="Of an ONNX model's output, where its file leaves doubt.")
 ]
+Rect = Annotated[
+    bool | None,
+    Option(help="Pad pictures only to the stride. By default, for dynamic ONNX files."),
+]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
 Precision = Annotated[options.Precision, Option(help="auto is fp16 on a GPU, else fp32.")]
 Backend = Annotated[options.Backend, Option(help="The kernels around the network.")]

@@ -22,7 +22,7 @@ from fastdet.jobs.feed_writer import live_sources
 from fastdet.jobs.file_writers import folder_writer
 from fastdet.jobs.parts import cut_videos, with_long_videos_cut
 from fastdet.jobs.runner import Runner, RunOptions
-from fastdet.jobs.settings import settings_of
+from fastdet.jobs.settings import as_begun, settings_of
 from fastdet.jobs.shares import Job
 from fastdet.jobs.sources import JobSource, find_sources, inputs_at_risk
 from fastdet.jobs.tally import Tally
@@ -85,14 +85,17 @@ def run_detection(
         checking: dict[str, Any] = {"device": "cpu", "backend": "auto"}
         place = checking if request.is_shared else {"device": request.devices[0]}
         detector = detector or load(**request.model | place)
+        model = request.model
+        if request.out and not request.overwrite:
+            model = model | (settled := as_begun(request.out, detector.model, model))
+            if settled not in ({}, {"precision": detector.precision}):
+                detector = load(**model | place)
         options = request.options_for(detector)
         if request.ray:
             stack.enter_context(cluster.connected(request.ray))
         kind = _device_kind(request, detector)
-        precision = choose_precision(
-            request.model.get("precision", "auto"), kind, detector.model.precision
-        )
-        model = request.model | {"precision": precision}
+        precision = choose_precision(model.get("precision", "auto"), kind, detector.model.precision)
+        model = model | {"precision": precision}
 
         if feeds:
             sources, left_out = live_sources(feeds, request.out, request.roll), None
@@ -126,7 +129,11 @@ def run_detection(
         def summarise(leftovers: Leftovers | None = None) -> float:
             saved_in = request.out or (_DRAWINGS if request.draw else None)
             seconds = time.perf_counter() - started
-            reporter.say(summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers))
+            # Where the job is shared, this process's detector has not done the work.
+            way = detector.model.not_lowered if request.is_shared else detector.runs_in
+            reporter.say(
+                summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers, way)
+            )
             return seconds
 
         started = time.perf_counter()

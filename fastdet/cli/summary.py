@@ -23,6 +23,7 @@ def summary(
     failed: list[str],
     left_out: Counter[str] | None = None,
     leftovers: Leftovers | None = None,
+    runs_in: str | None = None,
 ) -> str:
     places = [counted(tally.images, "image")] if tally.images else []
     if tally.further_pages:
@@ -34,6 +35,8 @@ def summary(
     if tally.times.batches:
         limit = f", limited by {tally.limit}" if tally.limit else ""
         parts.append(f"{tally.done / seconds:,.1f} frames/s{limit}")
+    if runs_in and places:
+        parts.append(f"the model ran in {runs_in}")
     if tally.still_frames:
         parts.append(counted(tally.still_frames, "still frame"))
     if tally.dropped:
