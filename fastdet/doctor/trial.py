@@ -29,7 +29,7 @@ from fastdet.inference.engine.devices import (
     one_line,
     try_arithmetic,
 )
-from fastdet.inference.preprocess import Source
+from fastdet.inference.preprocess import Pixels
 from fastdet.inference.verdicts import ROUTES, Route
 from fastdet.loading import load
 from fastdet.media.images import Picture
@@ -46,7 +46,7 @@ _CONF = 0.5
 _MOST_PIXELS_OFF, _MOST_SCORE_OFF = 1.5, 0.03
 
 
-def trial_pictures() -> list[Source]:
+def trial_pictures() -> list[Pixels]:
     """Three pictures of two markers each: RGB, YUV and BGR."""
     rng, (height, width), images = np.random.default_rng(0), _PICTURE_SIZE, []
     for _ in range(3):

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet.inference.preprocess import Batch, Source, Staged, Stager
+from fastdet.inference.preprocess import Batch, Pixels, Staged, Stager
 from fastdet.media.images import Picture
 from fastdet.media.planes import YuvLayout, YuvPlanes
 from fastdet.models.model import InputFormat
@@ -65,7 +65,7 @@ class PinnedStager(Stager):
         super().__init__(form, device, backend)
         self._blocks = _Blocks(device)
 
-    def whole(self, picture: Source) -> Picture | YuvImage:
+    def whole(self, picture: Pixels) -> Picture | YuvImage:
         """The picture goes to the device once, however much its tiles overlap."""
         if isinstance(picture, YuvPlanes):
             memory = torch.from_numpy(np.concatenate(picture.buffers)).to(self._device)

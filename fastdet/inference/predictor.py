@@ -16,7 +16,7 @@ from fastdet.inference.engine.devices import is_lack_of_memory
 from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.postprocess import check_class_ids, in_pixels
-from fastdet.inference.preprocess import Batch, Source, Staged
+from fastdet.inference.preprocess import Batch, Pixels, Staged
 from fastdet.inference.tiles import NOTABLE_SHRINKING
 from fastdet.models.network import Forward
 from fastdet.ops.unpadded import cached_settings, first_slots, until_room
@@ -60,7 +60,7 @@ class Predictor:
         sides = zip(size, self.model.input.size, strict=True)
         return any(side > NOTABLE_SHRINKING * seen for side, seen in sides)
 
-    def stage(self, picture: Source) -> Staged:
+    def stage(self, picture: Pixels) -> Staged:
         """What can be done for one picture alone."""
         return self._with_room(partial(self._stager.stage, picture))
 
@@ -74,7 +74,7 @@ class Predictor:
         return self._in_parts(batch.part, len(batch.sizes), partial(self._retrying, record, pads))
 
     def predict(
-        self, images: Sequence[_Image], read: Callable[[_Image], Source]
+        self, images: Sequence[_Image], read: Callable[[_Image], Pixels]
     ) -> list[Detections]:
         """All three steps, for any number of images."""
 
@@ -85,7 +85,7 @@ class Predictor:
         return self._in_parts(batch_of, len(images), partial(self._retrying, "on repeat", False))
 
     def _staged(
-        self, images: Sequence[_Image], read: Callable[[_Image], Source], in_lanes: bool
+        self, images: Sequence[_Image], read: Callable[[_Image], Pixels], in_lanes: bool
     ) -> list[Staged]:
         # Another thread would not be on the CUDA stream that made a tensor.
         threads = None if in_lanes and not any(isinstance(x, Tensor) for x in images) else 1

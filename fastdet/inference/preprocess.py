@@ -19,7 +19,7 @@ from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.sampling import GREY_BITS, GREY_WEIGHTS, Area, area_of, shown_size
 from fastdet_kernels.yuv import YuvImage
 
-Source = Picture | YuvPlanes
+Pixels = Picture | YuvPlanes
 
 _CONVERSIONS = {
     ("bgr", 3, 3): cv2.COLOR_BGR2RGB,
@@ -106,7 +106,7 @@ class Stager:
         """The input that a picture of this size gets. A batch's pictures must all get the same."""
         return _for_picture(self._form, shown) if self._form.stride else self._form
 
-    def stage(self, picture: Source) -> Staged:
+    def stage(self, picture: Pixels) -> Staged:
         """An array is resized now. That is quicker than copying it whole, and frees its memory."""
         shown = shown_size(picture.size, aspect := picture.pixel_aspect)
         if (form := self.form_for(shown)).channels not in (1, 3):
@@ -134,7 +134,7 @@ class Stager:
             return staged(pixels)
         return staged(_BLACK.expand(*kept_size, 1), floats=pixels)
 
-    def whole(self, picture: Source) -> Picture | YuvImage:
+    def whole(self, picture: Pixels) -> Picture | YuvImage:
         """A picture at its full size, in the form from which tiles are best cut as views."""
         if isinstance(picture, YuvPlanes):
             return picture.layout.image(*map(torch.from_numpy, picture.buffers))

@@ -9,7 +9,7 @@ from fastdet.detections import Detections
 from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
 from fastdet.inference.predictor import Predictor
-from fastdet.inference.preprocess import Batch, Source, Staged
+from fastdet.inference.preprocess import Batch, Pixels, Staged
 from fastdet.inference.tiles import Rect, check_box_count, cropped, for_each_tile, joined, tiles_of
 from fastdet.media.images import AnamorphicPicture, Picture
 from fastdet.options import DetectOptions
@@ -27,7 +27,7 @@ class TiledPredictor(Predictor):
         super().__init__(engine, for_each_tile(options), batch_size)
         self._picture_options = options
 
-    def stage(self, picture: Source) -> Staged:
+    def stage(self, picture: Pixels) -> Staged:
         staged = Staged(picture, picture.size, None, picture.pixel_aspect)
         self._rects(staged)  # Too many tiles are refused now, while their source is known.
         return staged
@@ -65,7 +65,7 @@ class TiledPredictor(Predictor):
         ]
 
     def predict(
-        self, images: Sequence[_Image], read: Callable[[_Image], Source]
+        self, images: Sequence[_Image], read: Callable[[_Image], Pixels]
     ) -> list[Detections]:
         results, staged, tiles = list[Detections](), list[Staged](), 0
         for first in range(0, len(images), _READ_AT_ONCE):

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fastdet.detections import Detections
-from fastdet.inference.preprocess import Source, Staged
+from fastdet.inference.preprocess import Pixels, Staged
 from fastdet.streams.stillness import StillFrames
 from fastdet.threads.crew import Producer
 from fastdet_kernels.errors import FastdetError
@@ -34,7 +34,7 @@ class Frame:
     source: Any
     index: int
     time: float | None
-    picture: Source | None
+    picture: Pixels | None
     """None for a frame that needs no detection."""
     bgr: Callable[[], np.ndarray] | None = None
     """Gives the upright pixels, if they are kept."""

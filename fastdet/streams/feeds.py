@@ -18,7 +18,7 @@ from torch import Tensor
 from fastdet.addresses import is_address, parse_address
 from fastdet.files import StrPath
 from fastdet.inference.predictor import Predictor
-from fastdet.inference.preprocess import Source
+from fastdet.inference.preprocess import Pixels
 from fastdet.media.choice import FrameChoice
 from fastdet.media.images import Image, Picture, as_picture
 from fastdet.options import Color
@@ -38,7 +38,7 @@ class Shot(Protocol):
     index: int
     time: float
 
-    def pixels(self) -> Source: ...
+    def pixels(self) -> Pixels: ...
     def bgr(self) -> np.ndarray: ...
 
 

@@ -10,7 +10,7 @@ from functools import cached_property
 import cv2
 import numpy as np
 
-from fastdet.inference.preprocess import Source
+from fastdet.inference.preprocess import Pixels
 from fastdet.media.images import Picture
 from fastdet.media.planes import YuvPlanes
 from fastdet_kernels.cpu.cells import Change, cell_means, compare_cells
@@ -38,7 +38,7 @@ class StillFrames:
         self._window = math.nan
         self._busy_rows: slice | None = None
 
-    def is_still(self, picture: Source, time: float) -> bool:
+    def is_still(self, picture: Pixels, time: float) -> bool:
         cells, window = _Cells(picture), time // WINDOW_SECONDS
         if self._reference and window == self._window and self._alike(self._reference, cells):
             return True
@@ -64,7 +64,7 @@ class StillFrames:
 class _Cells:
     """A picture's cells, which are computed only when asked for."""
 
-    def __init__(self, picture: Source) -> None:
+    def __init__(self, picture: Pixels) -> None:
         self._picture, self._size = picture, picture.size
         if isinstance(picture, YuvPlanes):
             self._size = picture.layout[:2]  # As stored, since a turn changes nothing here.

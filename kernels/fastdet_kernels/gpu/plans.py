@@ -51,7 +51,7 @@ def forget_plans() -> None:
         cached.cache_clear()
 
 
-class Buffer(NamedTuple):
+class ScratchArray(NamedTuple):
     dtype: torch.dtype
     length: int
 
@@ -90,7 +90,7 @@ class LaunchPlan:
         device: torch.device,
         launches: Sequence[Launch],
         scratch_type: Callable[..., Any] = tuple,
-        buffers: Mapping[str, Buffer] | None = None,
+        buffers: Mapping[str, ScratchArray] | None = None,
     ) -> None:
         self.device, self.launches = device, launches
         self._scratch_type, self._buffers = scratch_type, buffers or {}

@@ -9,7 +9,7 @@ import torch
 import triton
 import triton.language as tl
 
-from fastdet_kernels.gpu.plans import Buffer
+from fastdet_kernels.gpu.plans import ScratchArray
 
 # Candidates that one program handles together, one for each of its threads.
 TILE = tl.constexpr(256)
@@ -60,9 +60,9 @@ class Room(NamedTuple):
     classes: Any
 
 
-def scratch_buffers(batch: int, room: Room, given_classes: bool) -> dict[str, Buffer]:
-    def each(dtype: torch.dtype, length: int) -> Buffer:
-        return Buffer(dtype, batch * length)
+def scratch_buffers(batch: int, room: Room, given_classes: bool) -> dict[str, ScratchArray]:
+    def each(dtype: torch.dtype, length: int) -> ScratchArray:
+        return ScratchArray(dtype, batch * length)
 
     class_type = torch.int64 if given_classes else torch.int32
     return Scratch(
