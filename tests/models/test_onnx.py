@@ -278,7 +278,7 @@ def test_a_gpu_is_never_swapped_for_the_cpu(monkeypatch):
 def test_without_the_extra(monkeypatch):
     path = finder()
     monkeypatch.setitem(sys.modules, "onnxruntime", None)
-    with pytest.raises(FastdetError, match="Run: pip install onnx onnxruntime"):
+    with pytest.raises(FastdetError, match=r"no node for its CumSum.*Run: pip install onnxruntime"):
         load(path)
 
 
