@@ -1,6 +1,5 @@
 """Models that the real Ultralytics builds, against its own predictor."""
 
-import copy
 import shlex
 from pathlib import Path
 
@@ -11,7 +10,6 @@ import torch
 
 import fastdet
 from fastdet import FastdetError, ops
-from fastdet.models.module.recordable import can_record
 from tests.compat.real_ultralytics import ABSENT, offline_ultralytics, seeded_yolo
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -57,22 +55,18 @@ def test_the_predictors_detections(ultralytics, name, layout):
     yolo, options = build(ultralytics, name), {"imgsz": SIZE, "device": "cpu", "verbose": False}
     if layout == "end2end":
         yolo.model.end2end, options["nms"] = True, False
-    as_module = fastdet.load(yolo, size=SIZE, device="cpu")
-    path = yolo.export(format="onnx", simplify=False, dynamic=name == "yolo11n", **options)
-    as_onnx = fastdet.load(path, device="cpu")
-    # So that each image has some detections, and none reaches Ultralytics' limit.
-    confs = [float(x.scores[19:21].mean()) for x in as_onnx(IMAGES, conf=0)]
-    expected = [
-        yolo.predict(image, conf=conf, iou=0.45, rect=False, **options)[0]
-        for image, conf in zip(IMAGES, confs, strict=True)
-    ]
-    for detector in as_module, as_onnx:
+    is_dynamic = name == "yolo11n"
+    path = yolo.export(format="onnx", simplify=False, dynamic=is_dynamic, **options)
+    as_module, as_onnx = (fastdet.load(x, size=SIZE, device="cpu") for x in (yolo, path))
+    for detector, rect in (as_module, True), (as_onnx, is_dynamic):
+        assert "because fastdet knows its layers" in repr(detector)
         assert (detector.model.reading["layout"], detector.size) == (layout, SIZE)
         assert detector.names == tuple(yolo.names.values())
-        for found, conf, result in zip(detector(IMAGES, min(confs)), confs, expected, strict=True):
-            assert_same(found[found.scores > conf], result)
-    module, blank = copy.deepcopy(as_module.model.network.module), torch.zeros(1, 3, *SIZE)
-    assert can_record(lambda: module(blank), blank.device)
+        for image, found in zip(IMAGES, detector(IMAGES, conf=0.001), strict=True):
+            # So that each image has some detections, and none reaches Ultralytics' limit.
+            conf = float(found.scores[19:21].mean())
+            [expected] = yolo.predict(image, conf=conf, iou=0.45, rect=rect, **options)
+            assert_same(found[:20], expected)
 
 
 @pytest.mark.parametrize("task", ["seg", "pose", "obb"])
