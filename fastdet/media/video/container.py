@@ -41,6 +41,11 @@ class Opened(NamedTuple):
         return format_name in self.container.format.name.split(",")
 
 
+def as_fraction(ratio: Any) -> Fraction:
+    """One of PyAV's ratios, or 0 if it is unset. From 19.2 on, they lack Fraction's methods."""
+    return Fraction(ratio.numerator, ratio.denominator) if ratio else Fraction(0)
+
+
 @contextmanager
 def open_video(path: Path, track: int | None = None) -> Iterator[Opened]:
     with ExitStack() as stack:
@@ -71,7 +76,7 @@ def open_video(path: Path, track: int | None = None) -> Iterator[Opened]:
                 f"{path}: expected frames of at most {MAX_PIXELS:,} pixels, got "
                 f"{codec.width}x{codec.height}"
             )
-        yield Opened(path, container, stream, stream.time_base, track, size)
+        yield Opened(path, container, stream, as_fraction(stream.time_base), track, size)
 
 
 def _is_multipart(path: Path, start: bytes) -> bool:

@@ -4,7 +4,6 @@ import io
 import os
 from collections.abc import Iterator
 from contextlib import nullcontext
-from fractions import Fraction
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -12,7 +11,7 @@ import av
 
 from fastdet.files import naming
 from fastdet.media.choice import FrameChoice
-from fastdet.media.video.container import ANY_TAGS, FORMATS, Opened, picture_track
+from fastdet.media.video.container import ANY_TAGS, FORMATS, Opened, as_fraction, picture_track
 from fastdet.media.video.decoder import checked_frames
 from fastdet.media.video.frames import DecodedFrame, aspect_follower
 from fastdet.media.video.live import QUICK_START, configure_live, upright
@@ -33,7 +32,7 @@ def pipe_frames(path: Path | None, choice: FrameChoice, damage: Damage) -> Itera
                 stream = picture_track(label, container, choice.track)
                 configure_live(stream)
                 aspect = aspect_follower(stream)
-                tick, period = stream.time_base or Fraction(0), 1 / float(stream.guessed_rate or 25)
+                tick, period = as_fraction(stream.time_base), 1 / float(stream.guessed_rate or 25)
                 video = Opened(Path(label), container, stream, tick, choice.track, size=0)
                 packets = read_packets(video, problems.append, lambda: nullcontext(pipe.ends()))
                 for index, frame in enumerate(checked_frames(video, packets, problems.append)):

@@ -14,7 +14,7 @@ import numpy as np
 from fastdet.media.choice import FrameChoice, Position, ValueRange
 from fastdet.media.depth import common_extent, to_bytes
 from fastdet.media.video.clock import is_timed_by_dts, steadied
-from fastdet.media.video.container import Opened, open_video
+from fastdet.media.video.container import Opened, as_fraction, open_video
 from fastdet.media.video.decoder import decode, first_frames
 from fastdet.media.video.frames import (
     DecodedFrame,
@@ -78,7 +78,7 @@ def read_video(
 
 
 def _info(video: Opened) -> VideoInfo:
-    aspect = video.stream.sample_aspect_ratio or Fraction(1)
+    aspect = as_fraction(video.stream.sample_aspect_ratio) or Fraction(1)
     if aspect != 1 and any(orientation_of(x).transpose for x in first_frames(video, 1)):
         aspect = 1 / aspect
     return VideoInfo(_rate(video), max(0, video.container.duration or 0) / av.time_base, aspect)
@@ -87,7 +87,7 @@ def _info(video: Opened) -> VideoInfo:
 def _rate(video: Opened) -> Fraction:
     stream = video.stream
     rate = stream.average_rate if stream.duration else None
-    return rate or stream.guessed_rate or _ASSUMED_RATE
+    return as_fraction(rate or stream.guessed_rate) or _ASSUMED_RATE
 
 
 def _depth_rule(
