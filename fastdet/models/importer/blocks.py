@@ -7,7 +7,8 @@ from itertools import groupby, product
 import numpy as np
 import torch
 
-from fastdet.graph.nodes import Add, Attention, Convolution, Join, Slice, Window
+from fastdet.graph.nodes import Add, Attention, Convolution, Join, Rescale, Slice, Window
+from fastdet.graph.program import IMAGE
 from fastdet.models.importer.probing import Probed, Prober
 
 _FEWEST_KEYS = 4  # In a group of attention, if there are several.
@@ -15,7 +16,7 @@ _AREAS = 1, 4  # YOLO12 attends within quarters of its larger grid.
 
 
 def as_step(prober: Prober, probed: Probed) -> int | None:
-    """A new step that gives what the probe saw: some channels, attention, or a sum."""
+    """A new step that gives what the probe saw: some channels, a scaling, attention or a sum."""
     builder, values, (first, *others) = prober.builder, probed.values, sorted(probed.steps)
     inputs = [prober.made_up(x) for x in (first, *others)]
     if values.ndim != 4 or any(x.shape[2:] != values.shape[2:] for x in inputs):
@@ -28,6 +29,8 @@ def as_step(prober: Prober, probed: Probed) -> int | None:
             [x for _, x in run] for _, run in groupby(enumerate(channels), lambda x: x[1] - x[0])
         ]
         return builder.add(Join(), *(builder.add(Slice(x[0], x[-1] + 1), first) for x in runs))
+    if first == IMAGE:
+        return _as_scaling(prober, values)
     keys = (inputs[0].shape[1] - values.shape[1]) // 2
     for areas, groups in product(_AREAS, range(1, max(1, keys // _FEWEST_KEYS) + 1)):
         fits = keys > 0 and (
@@ -61,6 +64,21 @@ def after_space_to_depth(prober: Prober, probed: Probed, conv: Convolution) -> i
     top, left, bottom, right = (2 * x for x in padding)
     window = Window(2 * size, (2 * stride[0], 2 * stride[1]), (top, left, bottom, right))
     return prober.builder.add(replace(conv, kernel=kernel, window=window), source)
+
+
+def _as_scaling(prober: Prober, values: np.ndarray) -> int | None:
+    """A new step for the picture's channels, scaled and reordered, as channels-last files begin."""
+    image = prober.made_up(IMAGE)
+    given, made = (np.moveaxis(x, 1, -1).reshape(-1, x.shape[1]) for x in (image, values))
+    given = np.column_stack([given, np.ones(len(given))])
+    fitted = np.linalg.lstsq(given[:4096], made[:4096])[0]
+    if not prober.agree(made, given @ fitted, scale=abs(fitted[:-1]).max()):
+        return None
+    kernel, bias = (torch.tensor(x, dtype=torch.float32) for x in (fitted[:-1].T, fitted[-1]))
+    scale = float(kernel[0, 0])
+    if prober.agree(kernel, scale * np.eye(image.shape[1]), scale=abs(scale)):
+        return prober.builder.add(Rescale(scale, bias), IMAGE)
+    return prober.builder.add(Convolution(kernel[..., None, None], bias, Window()), IMAGE)
 
 
 def _channels_taken(values: np.ndarray, source: np.ndarray) -> list[int] | None:

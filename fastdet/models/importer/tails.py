@@ -116,8 +116,13 @@ def _anchor_free(
     strides: tuple[int, ...],
     size: tuple[int, int],
 ) -> Iterator[Tail]:
-    """Tries each head of a level as its boxes, its logits and any objectness."""
+    """Tries each head of a level as its boxes, its logits and any objectness.
+
+    A third head that is wider holds masks or keypoints. Their columns come last, and are not read.
+    """
     for boxes, logits, *objectness in permutations(zip(*levels, strict=True)):
+        extra = prober.builder.shapes[objectness[0][0]].channels if objectness else 0
+        objectness, extra = (objectness, 0) if extra == 1 else ([], extra)
         steps = [x for kind in (boxes, logits, *objectness) for x in kind]
         widths = [
             {prober.builder.shapes[x].channels for x in kind}
@@ -140,10 +145,11 @@ def _anchor_free(
                 yield Tail("yolox", decoder, steps, dict(zip(logits, objectness[0], strict=True)))
             continue
         gates = dict(zip(boxes, logits, strict=True))
-        if _same_rows(prober, table.mT, torch.cat([rows[..., :4], rows[..., 5:]], 2)):
+        plain = torch.cat([rows[..., :4], rows[..., 5:]], 2)
+        if any(_same_rows(prober, x[..., : -extra or None], plain) for x in (table.mT, table)):
             yield Tail("yolov8", decoder, steps, gates)
-        for multi_label in (True, False) if table.shape[2] == 6 else ():
-            if _holds_the_best(prober, table, rows, multi_label):
+        for multi_label in (True, False) if table.shape[2] == 6 + extra else ():
+            if _holds_the_best(prober, table[..., :6], rows, multi_label):
                 # No overlap is above 2, so nothing is suppressed, whatever the caller's `iou`.
                 rules = {"iou": 2.0, "multi_label": multi_label}
                 yield Tail(
