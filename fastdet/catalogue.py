@@ -6,6 +6,8 @@ from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
+from fastdet.options import Scaling
+
 # The configs are inside an installed package, and beside the package in a checkout.
 _INSTALLED = Path(__file__).parent / "configs"
 FOLDER = _INSTALLED if (_INSTALLED / "coco.names").exists() else _INSTALLED.parents[1] / "configs"
@@ -55,6 +57,8 @@ class Entry(NamedTuple):
     downloads: tuple[Download, ...]
     ap50: float | None = None
     names: str = "coco"
+    normalise: Scaling | None = None
+    """For an ONNX file. Stating it spares the trial that would find it."""
 
 
 @cache

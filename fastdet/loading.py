@@ -21,7 +21,7 @@ from fastdet.models.module import load_module
 from fastdet.models.names import Names
 from fastdet.models.onnx import is_onnx, load_onnx
 from fastdet.models.ssd import Overrides, is_ssd, load_ssd
-from fastdet.options import Backend, Layout, Precision, checked_size
+from fastdet.options import Backend, Layout, Precision, Scaling, checked_size
 from fastdet_kernels.errors import FastdetError
 
 
@@ -30,8 +30,8 @@ class Family(NamedTuple):
     accepts: Callable[[Any], bool]
     """Is given a `Path` or an `nn.Module`."""
     load: Callable[..., Model]
-    """Is given the model, then those it names of weights, names, size, layout, rect, overrides,
-    bgr and device. A user who passes one of the others gets an error."""
+    """Is given the model, then those it names of weights, names, size, layout, normalise, rect,
+    overrides, bgr and device. A user who passes one of the others gets an error."""
 
     def takes(self, argument: str) -> bool:
         return argument in signature(self.load).parameters
@@ -55,6 +55,7 @@ def load(
     precision: Precision = "auto",
     size: int | tuple[int, int] | None = None,
     layout: Layout | None = None,
+    normalise: Scaling | None = None,
     rect: bool | None = None,
     backend: Backend = "auto",
     overrides: Overrides = (),
@@ -74,6 +75,8 @@ def load(
             ONNX Runtime has its own.
         size: The input's (height, width), for a module, a dynamic ONNX file or a Darknet model.
         layout: Of an ONNX model's or a module's output, where shapes and metadata leave doubt.
+        normalise: How its input is scaled, where that is not its layout's usual way: "0-1",
+            "0-255", or "imagenet" for RGB less ImageNet's mean, over its deviation.
         rect: Pad each picture only to a multiple of the stride. By default, as Ultralytics does:
             for modules and dynamic ONNX files.
         backend: For preprocessing, decode and NMS. See `fastdet.ops`.
@@ -87,7 +90,7 @@ def load(
     family = next(family for family in FAMILIES if family.accepts(source))
     given: dict[str, Any] = {
         "weights": weights, "names": names, "size": size, "layout": layout, "rect": rect,
-        "overrides": overrides or (), "bgr": bgr,
+        "normalise": normalise, "overrides": overrides or (), "bgr": bgr,
     }  # fmt: skip
     for name, value in given.items():
         if not family.takes(name) and value:

@@ -11,7 +11,10 @@ Backend = Literal["auto", "triton", "torch"]
 Precision = Literal["auto", "fp32", "fp16", "bf16"]
 Metric = Literal["auto", "coco", "voc", "voc07"]
 Format = Literal["table", "jsonl", "csv", "parquet", "coco", "yolo", "darknet"]
-Layout = Literal["yolov8", "yolov5", "end2end", "yolox", "fastdet"]
+Layout = Literal[
+    "yolov8", "yolov5", "yolox", "deepstream", "end2end", "detr", "rtdetr", "rfdetr", "fastdet"
+]
+Scaling = Literal["0-1", "0-255", "imagenet"]
 Color = Literal["bgr", "rgb"]
 
 DEFAULT_CONF = 0.25

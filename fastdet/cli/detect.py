@@ -37,6 +37,7 @@ def detect(
     reduce_jpeg: flags.ReduceJpeg = False,
     size: flags.Size = None,
     layout: flags.Layout = None,
+    normalise: flags.Normalise = None,
     rect: flags.Rect = None,
     device: Annotated[
         str,
@@ -102,7 +103,7 @@ def detect(
     arguments = {
         "model": model, "weights": weights, "names": names, "precision": precision,
         "size": flags.parse_size(size), "backend": backend, "overrides": overrides, "bgr": bgr,
-        "layout": layout, "rect": rect, "cuda_graphs": cuda_graphs,
+        "layout": layout, "normalise": normalise, "rect": rect, "cuda_graphs": cuda_graphs,
     }  # fmt: skip
     span = _seconds(start, "--start"), None if end is None else _seconds(end, "--end")
     black_and_white = flags.parse_range(value_range)

@@ -48,6 +48,7 @@ def evaluate(
     value_range: flags.Range = None,
     size: flags.Size = None,
     layout: flags.Layout = None,
+    normalise: flags.Normalise = None,
     rect: flags.Rect = None,
     device: flags.Device = "auto",
     precision: flags.Precision = "auto",
@@ -90,7 +91,7 @@ def evaluate(
         detector = fastdet.load(
             str(model or config_file), weights, names, device=device, precision=precision,
             size=input_size, backend=backend, overrides=overrides or (), bgr=bgr,
-            layout=layout, rect=rect, cuda_graphs=cuda_graphs,
+            layout=layout, normalise=normalise, rect=rect, cuda_graphs=cuda_graphs,
         )  # fmt: skip
         wanted = flags.parse_classes(classes, detector.names)
         # Making the options checks them, before any work.

@@ -23,6 +23,9 @@ Size = Annotated[
 Layout = Annotated[
     options.Layout | None, Option(help="Of an ONNX model's output, where its file leaves doubt.")
 ]
+Normalise = Annotated[
+    options.Scaling | None, Option(help="How an ONNX model's input is scaled, if not as usual.")
+]
 Rect = Annotated[
     bool | None,
     Option(help="Pad pictures only to the stride. By default, for dynamic ONNX files."),

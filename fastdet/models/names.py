@@ -12,6 +12,7 @@ from fastdet_kernels.errors import FastdetError
 Names = StrPath | Sequence[str] | Mapping[int, str] | None
 
 UNUSED = "N/A"
+COCO_IDS = 91  # They run from 1 to 90, with gaps.
 
 
 def class_names(
@@ -25,6 +26,8 @@ def class_names(
     """
     if names is None:
         return tuple(map(str, range(count or 0)))
+    if names == "coco" and count == COCO_IDS:
+        return UNUSED, *coco_names(with_gaps=True)
     if isinstance(names, str | PathLike):
         path = catalogue.FOLDER / f"{names}.names" if names in catalogue.NAME_LISTS else Path(names)
         if path.suffix.lower() == ".data":
@@ -42,6 +45,13 @@ def class_names(
             f"{origin}: expected {count} names, one for each class of {model}, got {len(listed)}"
         )
     return tuple(listed)
+
+
+def names_hint(names: Sequence[str]) -> str | None:
+    """What to tell a user whose model has no names, but as many classes as COCO."""
+    if len(names) in (80, COCO_IDS) and all(x == str(i) for i, x in enumerate(names)):
+        return f"the {len(names)} classes have no names, so if they are COCO's, add --names coco"
+    return None
 
 
 def stored_names(stored: object) -> list[str] | None:

@@ -30,6 +30,15 @@ def described(results):
     return [list(zip(x.labels, x.boxes.round().tolist(), strict=True)) for x in results]
 
 
+class Then(nn.Module):
+    def __init__(self, module, finish):
+        super().__init__()
+        self.module, self.finish = module, finish
+
+    def forward(self, images):
+        return self.finish(self.module(images), images)
+
+
 class SquareFinder(nn.Module):
     """A cell of stride 16 scores by its colour, and its box is the cell. Others score 0."""
 
@@ -64,14 +73,17 @@ class SquareFinder(nn.Module):
         return rows.transpose(1, 2) if self.layout == "yolov8" else rows
 
 
-def write_onnx(path, module, batch=1, dynamic=(), dtype=torch.float32, **metadata):
-    """`dynamic` lists the input's axes that take any length."""
-    example = torch.zeros(batch, 3, *SIZE, dtype=dtype)
+def write_onnx(
+    path, module, batch=1, dynamic=(), dtype=torch.float32, inputs=None, outputs=None, **metadata
+):
+    """`dynamic` lists the input's axes that take any length. `inputs` has examples by name."""
+    inputs = inputs or {"images": torch.zeros(batch, 3, *SIZE, dtype=dtype)}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         torch.onnx.export(
-            module.eval().to(dtype), (example,), path, dynamo=False,
-            input_names=["images"], dynamic_axes={"images": {x: f"axis{x}" for x in dynamic}},
+            module.eval().to(dtype), (*inputs.values(),), path, dynamo=False,
+            input_names=[*inputs], output_names=outputs,
+            dynamic_axes={name: {x: f"axis{x}" for x in dynamic} for name in inputs},
         )  # fmt: skip
     model = onnx.load(path)
     onnx.helper.set_model_props(model, {key: str(value) for key, value in metadata.items()})

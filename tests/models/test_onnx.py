@@ -9,7 +9,6 @@ import cv2
 import onnx
 import pytest
 import torch
-from torch import nn
 from typer.testing import CliRunner
 
 import fastdet
@@ -25,6 +24,7 @@ from tests.models.row_builders import (
     RIGHT,
     SIZE,
     SquareFinder,
+    Then,
     described,
     write_onnx,
 )
@@ -44,15 +44,6 @@ def load(path, **more):
 
 def finder(layout="yolov8", path="best.onnx", **more):
     return write_onnx(path, SquareFinder(layout), **{**NAMED, **more})
-
-
-class Then(nn.Module):
-    def __init__(self, module, finish):
-        super().__init__()
-        self.module, self.finish = module, finish
-
-    def forward(self, images):
-        return self.finish(self.module(images), images)
 
 
 def on_this_device(device):
@@ -140,18 +131,22 @@ def test_finished_detections_are_not_suppressed_again():
         load(path, names=["red"])(IMAGES[3])
 
 
+def with_a_row_less(layout, **more):
+    """A table that is not one of the usual grids."""
+    return Then(SquareFinder(layout, **more), lambda rows, _: rows[:, :-1])
+
+
 def test_doubt_asks_for_the_layout():
-    path = write_onnx("a.onnx", SquareFinder("yolox", decodes=True), **NAMED)
-    with pytest.raises(FastdetError, match=r"\[1, 126, 7\] for a 64x96 input fits no .* --layout"):
+    path = write_onnx("a.onnx", with_a_row_less("yolox", decodes=True), **NAMED)
+    with pytest.raises(
+        FastdetError, match=r"\[1, 125, 7\] .* layout yolox\. Name it with --layout"
+    ):
         load(path)
     assert described(load(path, layout="yolox")(IMAGES)) == RIGHT
     with pytest.raises(FastdetError, match="does not have the layout end2end"):
         load(path, layout="end2end")
     with pytest.raises(FastdetError, match="layout: expected one of"):
         load(path, layout="yolov9")
-    apart = Then(SquareFinder("yolov5", [0] * 4), lambda x, _: (x[:, :126, 5:], x[:, :126, :4]))
-    with pytest.raises(FastdetError, match="fits no layout"):
-        load(write_onnx("a.onnx", apart))
 
 
 @pytest.mark.parametrize("layout", [None, "yolov8"])
@@ -159,7 +154,6 @@ def test_doubt_asks_for_the_layout():
     ("extra", "metadata", "message"),
     [
         ([0], {"task": "obb"}, "task is 'obb'"),
-        ([0, 0, 0], {"kpt_shape": [1, 3]}, "task is 'pose'"),
         ([0] * 32, NAMED, "names 2 classes, but as yolov8 its output has 34"),
         ([40, 20, 0.5], {}, "not all scores"),
         ([-0.4], {}, "not all scores"),
@@ -170,21 +164,18 @@ def test_other_columns_are_not_read_as_classes(extra, metadata, message, layout)
         load(write_onnx("a.onnx", SquareFinder("yolov8", extra), **metadata), layout=layout)
 
 
-def test_columns_that_may_be_an_angle_or_go_with_masks():
+def test_columns_that_may_be_an_angle():
     path = write_onnx("a.onnx", SquareFinder("yolov8", [0.1]))
     with pytest.raises(FastdetError, match=r"keypoints or angles.*--layout yolov8"):
         load(path)
     assert load(path, layout="yolov8").names == ("0", "1", "2")
-    masks = Then(SquareFinder("yolov5", [0] * 3), lambda rows, x: (rows, x[..., ::4, ::4]))
-    with pytest.raises(FastdetError, match="gives masks too"):
-        load(write_onnx("a.onnx", masks), layout="yolov5")
 
 
 def test_names_are_data():
     names = {1: "l'été 🍓", 0: "a\\b"}
     assert load(finder(names=names)).names == ("a\\b", "l'été 🍓")
     assert load(finder(), names={0: "x", 1: "y"}).names == ("x", "y")
-    assert load(finder(names=["stale"]), layout="yolov8", names=NAMES).names == tuple(NAMES)
+    assert load(finder(names=["stale"]), names=NAMES).names == tuple(NAMES)
     assert load(finder(names="[open('ran', 'w'), 1]")).names == ("0", "1")
     assert not Path("ran").exists()
 
@@ -289,7 +280,7 @@ def command(words, status=0):
 
 
 def test_detect_video_and_eval(tmp_path):
-    path = write_onnx("a.onnx", SquareFinder("yolox", decodes=True), **NAMED)
+    path = write_onnx("a.onnx", with_a_row_less("yolox", decodes=True), **NAMED)
     save("in/a.png", blue=[(16, 32)])
     save_clip("in/b.mp4", 5)
     assert "--layout" in command(f"detect in --model {path}", 2)
@@ -304,11 +295,14 @@ def test_detect_video_and_eval(tmp_path):
     assert "mAP at IoU 0.5: " in command(f"eval --model {path} --layout yolox --data {data}")
 
 
-def test_a_job_does_not_mix_layouts_or_external_data():
+def test_a_job_does_not_mix_scalings_or_external_data():
     save("a.png", red=[(0, 0)])
     write_onnx("a.onnx", SquareFinder("yolox", decodes=True))
     command("detect a.png --model a.onnx --out out --layout yolox")
-    assert "layout" in command("detect a.png --model a.onnx --out out --layout yolov5", 2)
+    command("detect a.png --model a.onnx --out out --layout yolox --normalise 0-255")
+    assert "normalise" in command(
+        "detect a.png --model a.onnx --out out --layout yolox --normalise imagenet", 2
+    )
     job = f"detect a.png --model {with_external_data()} --out other"
     command(job)
     command(f"{job} --layout yolov8")

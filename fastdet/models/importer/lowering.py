@@ -14,12 +14,11 @@ from fastdet.models.importer.probing import Feature, NotLowered, Probed, Prober,
 from fastdet.models.importer.tails import Tail, recognise_tail
 from fastdet.models.importer.trunk import Trunk
 from fastdet.models.model import Model
-from fastdet.models.names import Names
-from fastdet.models.rows import Evidence, recognise
-from fastdet.options import Layout
+from fastdet.models.rows import Evidence, Stated, recognise
 from fastdet_kernels.errors import FastdetError
 
 _OPSETS = range(9, 26)  # A later one could change what an operator means.
+_TRIAL_SIDE = 384
 
 
 class Lowered(NamedTuple):
@@ -29,32 +28,38 @@ class Lowered(NamedTuple):
     """What the network's own tail makes of made-up heads, for one image."""
 
     def model(
-        self,
-        evidence: Evidence,
-        layout: Layout | None,
-        names: Names,
-        rect: bool | None,
-        takes_any_size: bool,
+        self, evidence: Evidence, stated: Stated, rect: bool | None, takes_any_size: bool
     ) -> Model:
-        """`layout`, `names` and `rect` are as the user gave them to `fastdet.load`."""
-        own = self.tail.layout
-        if (stated := layout or evidence.layout or own) != own:
-            raise NotLowered(f"its decode is {own}, and it is to be read as {stated}")
-        found = recognise(replace(evidence, outputs=[self.table], layout=own), layout, names)
-        if len(found.names) < self.tail.decoder.spec.num_classes:
-            raise NotLowered("it has more classes than names")
+        """`rect` is as the user gave it to `fastdet.load`."""
+        own, decoder = self.tail.layout, self.tail.decoder
+        if own not in (evidence.layouts or [own]):
+            raise NotLowered(f"its decode is {own}, and it is to be read as {evidence.layouts[0]}")
         full, heights = self.graph.input.height, {x.height for x in self.graph.shapes().values()}
         stride = full // min(height for height in heights if full % height == 0)
+        run, classes = partial(self._rows_for, stride), decoder.spec.num_classes
+        evidence = replace(evidence, outputs=[self.table], run=run, layouts=(own,))
+        found = recognise(evidence, stated)
+        if len(found.names) < classes or (len(found.names) > classes and own != "end2end"):
+            raise NotLowered(f"it has {classes} classes, and {len(found.names)} names")
+        if found.layout.nms_rules.get("rank_by_objectness"):
+            decoder = replace(decoder, nms_rules=found.layout.nms_rules)  # type: ignore[type-var]
         if rect is None:  # As Ultralytics pads. YOLOX's own program pads to the full size.
             rect = takes_any_size and own != "yolox"
         model = found.model(self.graph, planar=False)
         return replace(
             model,
             input=replace(model.input, stride=stride if rect else None),
-            decoder=self.tail.decoder,
+            decoder=decoder,
             largest_layer=self.graph.largest_output,
             check_size=partial(_check_size, stride),
         )
+
+    def _rows_for(self, stride: int, picture: torch.Tensor) -> list[torch.Tensor]:
+        """The decoded rows for a corner of a picture, which is enough for a trial."""
+        corner = picture[..., : (side := -(-_TRIAL_SIDE // stride) * stride), :side]
+        size = corner.shape[2], corner.shape[3]
+        with torch.no_grad():
+            return [self.tail.decoder.decode(self.graph(corner), size, "torch")]
 
 
 def lower_onnx(model: Any, input_name: str, shape: tuple[int, int, int, int]) -> Lowered:

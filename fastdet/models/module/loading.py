@@ -12,9 +12,9 @@ from fastdet.models.model import Model
 from fastdet.models.module.network import ModuleNetwork, copy_of, outputs_of
 from fastdet.models.module.tracing import lower_module
 from fastdet.models.names import Names, stored_names
-from fastdet.models.rows import Evidence, recognise
+from fastdet.models.rows import Evidence, Stated, recognise
 from fastdet.models.rows.recognition import check_task, refuse_rect, trial_input
-from fastdet.options import Layout
+from fastdet.options import Layout, Scaling
 from fastdet_kernels.errors import FastdetError
 
 
@@ -23,6 +23,7 @@ def load_module(
     names: Names,
     size: tuple[int, int] | None,
     layout: Layout | None,
+    normalise: Scaling | None,
     rect: bool | None,
     device: torch.device,
 ) -> Model:
@@ -30,8 +31,7 @@ def load_module(
     origin, task = type(module).__name__, getattr(module, "task", None)
     is_ultralytics = hasattr(module, "yaml")  # Only there do `task` and `end2end` mean this.
     check_task(origin, task if is_ultralytics else None)
-    if layout is None and is_ultralytics and getattr(module, "end2end", False):
-        layout = "end2end"
+    is_end_to_end = is_ultralytics and getattr(module, "end2end", False)
     if (size := size or _training_size(module)) is None:
         raise FastdetError(f"{origin}: a module needs its input size. Name it, as in size=640")
     first = next((x for x in module.modules() if isinstance(x, nn.Conv2d)), None)
@@ -45,10 +45,17 @@ def load_module(
         raise FastdetError(
             f"{origin}: a copy of it fails on an input of {list(blank.shape)} on {device}: {reason}"
         ) from error
-    evidence = Evidence(origin, shape, outputs, stored_names(getattr(module, "names", None)))
-    found = recognise(evidence, layout, names)
+    evidence = Evidence(
+        origin, shape, outputs, lambda x: outputs_of(copy_of(own, True), x.to(device)),
+        stored_names(getattr(module, "names", None)), layouts=("end2end",) if is_end_to_end else (),
+    )  # fmt: skip
+    found = recognise(evidence, Stated(layout, names, normalise))
+    settled, evidence = (
+        Stated(None, names, found.layout.scaling),
+        replace(evidence, layouts=(found.name,)),
+    )
     try:
-        return lower_module(own, shape, found.output).model(evidence, found.name, names, rect, True)
+        return lower_module(own, shape, found.output).model(evidence, settled, rect, True)
     except NotLowered as error:
         refuse_rect(origin, rect, reason := str(error))
     network = ModuleNetwork(own, shape, found.output, planar)

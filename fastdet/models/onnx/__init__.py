@@ -1,4 +1,4 @@
-"""Users' ONNX files, which ONNX Runtime runs."""
+"""ONNX files, which run on fastdet's own graph or else in ONNX Runtime."""
 
 from fastdet.models.onnx.loading import is_onnx, load_onnx
 

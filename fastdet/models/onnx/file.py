@@ -1,11 +1,15 @@
 """Reading an ONNX file and its external data into memory, so that ONNX Runtime opens no file."""
 
+import math
 import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from fastdet.files import check_not_stand_in, naming
+from fastdet.models.zero_tails import UNFINISHED, file_ends_in_zeros, stops_short
 from fastdet_kernels.errors import FastdetError
 
 MOST_BYTES = 2**31 - 2**24  # Protocol Buffers stop at 2 GiB.
@@ -32,7 +36,7 @@ def read_onnx(path: Path) -> OnnxFile:
         model = onnx.ModelProto()
     if not model.HasField("graph"):
         raise FastdetError(f"{path}: the file is damaged, cut short, or not ONNX")
-    data_files: dict[Path, None] = {}
+    ends_of_kernels: dict[Path, list[tuple[int, Any]]] = {}
     for part in list(_nodes_and_tensors(model)):
         if isinstance(part, onnx.NodeProto):
             if part.op_type == "EPContext":
@@ -48,9 +52,23 @@ def read_onnx(path: Path) -> OnnxFile:
                 part.raw_data = file.read(length)
             part.ClearField("external_data")
             part.ClearField("data_location")
-            data_files[data_file] = None
+            kernels = ends_of_kernels.setdefault(data_file, [])
+            kernels += [(start + length, part)] if len(part.dims) in (2, 4) else []
+    for data_file, kernels in ends_of_kernels.items():
+        if kernels and file_ends_in_zeros(data_file):
+            _check_last_kernel(data_file, max(kernels, key=lambda x: x[0])[1])
     metadata = {entry.key: str(entry.value) for entry in model.metadata_props}
-    return OnnxFile(model, (path, *data_files), metadata)
+    return OnnxFile(model, (path, *ends_of_kernels), metadata)
+
+
+def _check_last_kernel(data_file: Path, kernel: Any) -> None:
+    """A data file may end in a bias of zeros, but no trained layer's weights are all 0."""
+    values = np.frombuffer(kernel.raw_data, np.uint8)
+    width, filters = len(values) // max(1, math.prod(kernel.dims)), kernel.dims[0]
+    if width and len(values) == width * math.prod(kernel.dims):
+        non_zero = np.asarray(values.reshape(filters, -1, width).any(2))
+        if not non_zero.any() or stops_short(non_zero):
+            raise FastdetError(f"{data_file}: its weights end in zeros, {UNFINISHED}")
 
 
 def _check_size(path: Path, total: int) -> None:

@@ -4,18 +4,22 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fastdet import catalogue
 from fastdet.files import StrPath, beside
 from fastdet.models.importer import NotLowered, lower_onnx
 from fastdet.models.model import Model
 from fastdet.models.names import Names
+from fastdet.models.onnx.editing import Editor
 from fastdet.models.onnx.file import read_onnx
+from fastdet.models.onnx.inputs import FLOAT_TYPES, Input, plain_input, take_floats
 from fastdet.models.onnx.metadata import Metadata, as_exported
+from fastdet.models.onnx.outputs import plain_output
 from fastdet.models.onnx.runtime import (
     OnnxNetwork,
     Port,
@@ -24,22 +28,14 @@ from fastdet.models.onnx.runtime import (
     onnx_runtime,
     open_session,
 )
-from fastdet.models.rows import Evidence, recognise
-from fastdet.models.rows.recognition import check_input_shape, check_task, refuse_rect, trial_input
-from fastdet.options import Layout
+from fastdet.models.rows import Evidence, Stated, recognise
+from fastdet.models.rows.recognition import check_task, refuse_rect, trial_input
+from fastdet.options import Layout, Scaling
 from fastdet_kernels.errors import FastdetError
-
-_DTYPES = {"tensor(float)": torch.float32, "tensor(float16)": torch.float16}
-
-
-class _Input(NamedTuple):
-    port: Port
-    fixed_batch: int | None
-    takes_any_size: bool
 
 
 def is_onnx(model: Path) -> bool:
-    return model.suffix.lower() == ".onnx"
+    return model.suffix.lower() == ".onnx" or _named_download(model) is not None
 
 
 def load_onnx(
@@ -47,104 +43,97 @@ def load_onnx(
     names: Names,
     size: tuple[int, int] | None,
     layout: Layout | None,
+    normalise: Scaling | None,
     rect: bool | None,
 ) -> Model:
     path, origin = Path(model), str(model)
+    if download := _named_download(path):
+        from fastdet.downloads import fetch
+
+        path, entry = fetch(download), catalogue.models()[origin]
+        names, normalise = entry.names if names is None else names, normalise or entry.normalise
     proto, files, entries = read_onnx(path)
-    metadata = Metadata(origin, entries)
-    check_task(origin, metadata.task)
-    if entries.get("head", "").startswith("RTDETR"):
-        raise FastdetError(f"{origin}: no layout reads the output of RT-DETR")
-    port, fixed_batch, takes_any_size = _input_of(origin, proto, metadata, size)
-    channels, height, width = port.shape
-    check_input_shape(origin, shape := (fixed_batch or 1, channels, height, width))
-    evidence = Evidence(origin, shape[1:], [], metadata.names, layout=metadata.layout)
+    metadata, editor = Metadata(origin, entries), Editor(proto)
+    if metadata.task not in ("segment", "pose"):
+        check_task(origin, metadata.task)
+    taken = plain_input(editor, metadata, size)
+    channels, height, width = taken.port.shape
+    evidence = Evidence(
+        origin, (channels, height, width),
+        names=metadata.names, layouts=metadata.layouts, scaling=_scaling(editor, taken),
+    )  # fmt: skip
+    evidence = plain_output(editor, metadata, evidence)
     if names is None and metadata.names is None:
         names = beside(path, ".names")
+    stated = Stated(layout, names, normalise)
     try:
         if metadata.is_own_export:
             raise NotLowered("it is an export of fastdet's, whose own model files are faster")
-        lowered = lower_onnx(proto, port.name, shape)
-        return replace(lowered.model(evidence, layout, names, rect, takes_any_size), files=files)
+        lowered = lower_onnx(proto, taken.port.name, (taken.fixed_batch or 1, *evidence.shape))
+        return replace(lowered.model(evidence, stated, rect, taken.takes_any_size), files=files)
     except NotLowered as error:
         reason = str(error)
     refuse_rect(origin, rect, reason)
     onnx_runtime(f"{origin}: {reason}, so it needs")
-    content = proto.SerializeToString()
+    if taken.takes_bytes:
+        taken = taken._replace(port=replace(taken.port, name=take_floats(editor)))
+    loaded = _in_onnx_runtime(proto, taken, metadata, evidence, stated)
+    return replace(loaded, files=files, not_lowered=f"ONNX Runtime, because {reason}")
+
+
+def _named_download(model: Path) -> catalogue.Download | None:
+    entry = catalogue.models().get(str(model))
+    return next((x for x in entry.downloads if x.name.endswith(".onnx")), None) if entry else None
+
+
+def _scaling(editor: Editor, taken: Input) -> Scaling | None:
+    # DEIMv2 S to X have the outputs of its smaller models, but the input of their own backbone.
+    has_dino = any("backbone.dinov3." in x.name for x in editor.graph.initializer)
+    return "0-255" if taken.takes_bytes else "imagenet" if has_dino else None
+
+
+def _in_onnx_runtime(
+    proto: Any, taken: Input, metadata: Metadata, evidence: Evidence, stated: Stated
+) -> Model:
+    origin, port, content = evidence.origin, taken.port, proto.SerializeToString()
     with explaining(origin):
         session = open_session(content, torch.device("cpu"), torch.get_num_threads())
-        outputs, fixed_batch = _trial(origin, session, port, fixed_batch, metadata)
-    found = recognise(replace(evidence, outputs=outputs), layout, names)
-    table, described = outputs[found.output], session.get_outputs()[found.output]
-    output = Port(described.name, tuple(table.shape[1:]), _dtype(origin, "output", described.type))
+    run, fixed_batch = partial(_outputs, origin, session, port), taken.fixed_batch
+    blank = trial_input(origin, (1, *port.shape))
+    if fixed_batch is None:
+        # Some exports declare a dynamic batch, and yet have their example's size inside.
+        fixed_batch = metadata.count("batch", 1)
+        with suppress(FastdetError):
+            if {len(x) for x in run(2, blank, whole=True) if x.ndim == 3} == {2}:
+                fixed_batch = None
+    run = partial(run, fixed_batch or 1)
+    found = recognise(replace(evidence, outputs=(outputs := run(blank)), run=run), stated)
+    table, name = outputs[found.output], session.get_outputs()[found.output].name
+    if table.dtype not in FLOAT_TYPES.values():
+        raise FastdetError(f"{origin}: expected an fp32 or fp16 output, got {table.dtype}")
+    output = Port(name, tuple(table.shape[1:]), table.dtype)
     loaded = replace(
-        found.model(OnnxNetwork(origin, content, port, output, fixed_batch), True, files),
+        found.model(OnnxNetwork(origin, content, port, output, fixed_batch), planar=True),
         precision="fp16" if port.dtype is torch.float16 else "fp32",
         # A CPU runs the layers image by image, so only these two grow with the batch.
-        largest_layer=channels * height * width + table.numel(),
-        not_lowered=f"ONNX Runtime, because {reason}",
+        largest_layer=blank.numel() + table.numel(),
         gpu_problem=partial(gpu_problem, content),
         batch_size=None if fixed_batch == 1 else fixed_batch,
     )
     return as_exported(loaded, metadata) if found.name == "fastdet" else loaded
 
 
-def _dtype(origin: str, role: str, name: str) -> torch.dtype:
-    if name not in _DTYPES:
-        raise FastdetError(f"{origin}: expected an fp32 or fp16 {role}, got {name}")
-    return _DTYPES[name]
-
-
-def _input_of(origin: str, proto: Any, metadata: Metadata, size: tuple[int, int] | None) -> _Input:
-    from onnx import TensorProto
-
-    weights = {x.name for x in proto.graph.initializer}
-    inputs = [x for x in proto.graph.input if x.name not in weights]
-    axes = [x.type.tensor_type.shape.dim for x in inputs[:8]]
-    lengths = [x.dim_value if x.dim_value > 0 else None for x in axes[0]] if inputs else []
-    if len(inputs) != 1 or len(lengths) != 4 or lengths[1] not in (None, 1, 3):
-        raise FastdetError(
-            f"{origin}: expected one input of [batch, 1 or 3, height, width], got "
-            f"{[[x.dim_value or x.dim_param for x in own] for own in axes]}"
-        )
-    batch, channels, height, width = lengths
-    if size and (height or size[0], width or size[1]) != size:
-        raise FastdetError(f"size: {origin} fixes it at {height}x{width}, got {size[0]}x{size[1]}")
-    if not (height and width):
-        if not (size := size or metadata.size):
-            raise FastdetError(f"{origin}: it takes any input size. Name one with --size or size=")
-        height, width = height or size[0], width or size[1]
-    if batch is None and metadata.has_nms:
-        # Its NMS is written out for this many images, and further ones would come back empty.
-        batch = metadata.count("batch", 1)
-    shape = channels or metadata.count("channels", 3), height, width
-    types = {number: name.lower() for name, number in TensorProto.DataType.items()}
-    dtype = _dtype(origin, "input", f"tensor({types.get(inputs[0].type.tensor_type.elem_type)})")
-    return _Input(Port(inputs[0].name, shape, dtype), batch, lengths[2:] == [None, None])
-
-
-def _trial(
-    origin: str, session: Any, port: Port, fixed_batch: int | None, metadata: Metadata
-) -> tuple[list[Tensor], int | None]:
-    """The outputs for one blank image, and the batch size unless any will do."""
-
-    def run(count: int) -> list[Tensor]:
-        blank = trial_input(origin, (count, *port.shape), port.dtype).numpy()
-        arrays = session.run(None, {port.name: blank})
-        are_floats = (isinstance(x, np.ndarray) and x.dtype.kind == "f" for x in arrays)
-        return [
-            torch.from_numpy(x) if is_float else torch.empty(0)
-            for x, is_float in zip(arrays, are_floats, strict=True)
-        ]
-
-    def first_image(outputs: list[Tensor], count: int) -> list[Tensor]:
-        return [x[:1] if x.shape[:1] == (count,) else x for x in outputs]
-
-    if fixed_batch is None:
-        # Some exports declare a dynamic batch, and yet have their example's size inside.
-        with suppress(Exception):
-            outputs = run(2)
-            if {len(x) for x in outputs if x.ndim == 3} == {2}:
-                return first_image(outputs, 2), None
-        fixed_batch = metadata.count("batch", 1)
-    return first_image(run(fixed_batch), fixed_batch), fixed_batch
+def _outputs(
+    origin: str, session: Any, port: Port, count: int, picture: Tensor, whole: bool = False
+) -> list[Tensor]:
+    """The float outputs for `count` copies of a picture. Unless `whole`, only the first's part."""
+    batch = picture.to(port.dtype).repeat(count, 1, 1, 1)
+    with explaining(origin):
+        arrays = session.run(None, {port.name: batch.numpy()})
+    outputs = [
+        torch.from_numpy(x)
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f"
+        else batch[:0, 0, 0]
+        for x in arrays
+    ]
+    return [x[:1] if x.shape[:1] == (count,) and not whole else x for x in outputs]

@@ -33,10 +33,20 @@ class Metadata:
         return isinstance(arguments, dict) and arguments.get("nms") is True
 
     @property
-    def layout(self) -> Layout | None:
+    def layouts(self) -> tuple[Layout, ...]:
         if self.is_own_export:
-            return "fastdet"
-        return "end2end" if self.has_nms or self.value("end2end") is True else None
+            return ("fastdet",)
+        if self.entries.get("head", "").startswith("RTDETR"):
+            return ("rtdetr",)
+        return ("end2end",) if self.has_nms or self.value("end2end") is True else ()
+
+    @property
+    def point_columns(self) -> int:
+        """How many columns a pose model has for its keypoints."""
+        match self.value("kpt_shape"):
+            case [int(points), int(values)] if min(points, values) > 0:
+                return points * values
+        return 0
 
     @property
     def task(self) -> str | None:

@@ -12,6 +12,9 @@ from fastdet.models.decoder import HeadDecoder
 from fastdet.models.rows.layouts import RowLayout
 from fastdet.options import Backend
 from fastdet_kernels.box_coding import BoxCoding
+from fastdet_kernels.settings import MAX_SCORES
+
+_MOST_OF_RF_DETR = 300
 
 
 @dataclass(frozen=True)
@@ -23,7 +26,11 @@ class RowDecoder(HeadDecoder):
 
     @property
     def nms_rules(self) -> Mapping[str, Any]:  # type: ignore[override]
-        return self.spec.nms_rules
+        return {**self.spec.nms_rules, "centred": self.spec.boxes != "corners"}
+
+    @property
+    def most_detections(self) -> int:  # type: ignore[override]
+        return _MOST_OF_RF_DETR if self.spec.logits else MAX_SCORES
 
     @property
     def network_numbers_classes(self) -> bool:  # type: ignore[override]
@@ -40,14 +47,15 @@ class RowDecoder(HeadDecoder):
     ) -> ops.PaddedDetections:
         layout = self.spec
         rows = layout.rows(heads[0])
+        scores = rows[..., 4] if layout.finished else rows[..., layout.first_class_column :]
         return ops.padded_nms(
             rows[..., :4],
-            rows[..., 4] if layout.finished else rows[..., layout.first_class_column :],
+            scores.float().sigmoid() if layout.logits else scores,
             settings,
             class_ids=rows[..., 5].long() if layout.finished else None,
             objectness=rows[..., 4] if layout.has_objectness else None,
             class_mask=class_mask,
-            input_size=size,
+            input_size=(1, 1) if layout.in_fractions else size,
             content=content,
             strides=layout.strides,
             backend=backend,
@@ -57,8 +65,13 @@ class RowDecoder(HeadDecoder):
         layout = self.spec
         rows = layout.rows(heads[0]).float()
         centres, sizes, scores = rows[..., :2], rows[..., 2:4], rows[..., 4:]
-        if layout.finished:
+        if layout.boxes == "corners":
             centres, sizes = (centres + sizes) / 2, sizes - centres
+        if layout.in_fractions:
+            centres, sizes = (x * rows.new_tensor(size[::-1]) for x in (centres, sizes))
+        if layout.logits:
+            scores = scores.sigmoid()
+        if layout.finished:
             is_class = rows[..., 5:] == torch.arange(self.num_classes, device=rows.device)
             scores = rows[..., 4:5] * is_class
         if layout.strides:

@@ -1,33 +1,41 @@
-"""Telling a table's layout and classes from its shape, its metadata and one trial run."""
+"""Telling how to read a network's table, from what its file says and from trial runs."""
 
 import math
-from collections.abc import Sequence
+import warnings
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fastdet.graph.graph import Graph
 from fastdet.models.model import InputFormat, Model
-from fastdet.models.names import Names, class_names
+from fastdet.models.names import COCO_IDS, Names, class_names
 from fastdet.models.network import Network
 from fastdet.models.rows.decoder import RowDecoder
+from fastdet.models.rows.fitting import Fit, fits_of
 from fastdet.models.rows.layouts import LAYOUTS, RowLayout
-from fastdet.options import Layout, check_choice
-from fastdet_kernels.box_coding import BoxCoding
+from fastdet.models.rows.scaling import blobs, normalised, takes_bytes
+from fastdet.options import Layout, Scaling, check_choice
 from fastdet_kernels.errors import FastdetError
 
 MOST_INPUT_VALUES = 2**28
-_STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (16, 32)
-_ASK = f"Name it with --layout or layout=, as one of {', '.join(get_args(Layout))}"
 _ONLY_BOXES = "fastdet runs only models that find upright boxes"
 _NUMBERED_CLASSES = 1000  # For a table whose width does not tell how many there are.
 # Columns that could pass for classes: one class with COCO's 17 keypoints; YOLOv5-OBB's angles.
 _POSE_COLUMNS, _ANGLE_COLUMNS = 52, 180
 _MOST_FOR_AN_ABSENT_CLASS = 0.002
 _VALUES_PER_PIXEL = 16  # In the largest layer of a typical network.
+
+
+class Stated(NamedTuple):
+    """What the user has told `fastdet.load`. It comes before what a network says of itself."""
+
+    layout: Layout | None = None
+    names: Names = None
+    normalise: Scaling | None = None
 
 
 @dataclass(frozen=True)
@@ -38,12 +46,20 @@ class Evidence:
     """How messages name the network."""
     shape: tuple[int, int, int]
     """The channels, height and width of its input."""
-    outputs: Sequence[Tensor]
+    outputs: Sequence[Tensor] = ()
     """Its outputs for one `trial_input`."""
+    run: Callable[[Tensor], Sequence[Tensor]] | None = None
+    """Gives its outputs for one picture [1, *shape] on the CPU."""
     names: Sequence[str] | None = None
     """The class names that it carries."""
-    layout: Layout | None = None
-    """The layout that its metadata states."""
+    classes: int | None = None
+    """The number of its classes, where its graph shows that and its table does not."""
+    layouts: tuple[Layout, ...] = ()
+    """The layouts that its metadata or its graph points to."""
+    scaling: Scaling | None = None
+    """The scaling of its input, where its graph shows that."""
+    extra_columns: int = 0
+    """The columns that hold masks or keypoints."""
 
 
 class Recognised(NamedTuple):
@@ -56,24 +72,33 @@ class Recognised(NamedTuple):
 
     def model(self, network: Graph | Network, planar: bool, files: tuple[Path, ...] = ()) -> Model:
         """With `planar`, the network is given its input a channel at a time."""
-        channels, height, width = self.shape
-        style = self.layout.style._replace(planar=planar)
+        (channels, height, width), layout = self.shape, self.layout
+        in_bytes = layout.scaling == "0-255"
+        style = layout.style._replace(
+            white=255.0 if in_bytes else 1.0, bgr=layout.style.bgr and in_bytes, planar=planar
+        )
+        # Only what is unusual is stored, so that the jobs of earlier releases still resume.
+        reading: dict[str, Any] = {"layout": self.name}
+        if layout.scaling != next(x.scaling for name, x in LAYOUTS if name == self.name):
+            reading["normalise"] = layout.scaling
+        if layout.nms_rules.get("rank_by_objectness"):
+            reading["score"] = "objectness"
         return Model(
-            network=network,
-            input=InputFormat((height, width), channels, letterbox=True, style=style),
-            decoder=RowDecoder(self.layout, len(self.names)),
+            network=normalised(network) if layout.scaling == "imagenet" else network,
+            input=InputFormat((height, width), channels, layout.letterbox, style=style),
+            decoder=RowDecoder(layout, len(self.names)),
             names=self.names,
-            evaluation=self.layout.evaluation,
+            evaluation=layout.evaluation,
             largest_layer=_VALUES_PER_PIXEL * height * width,
             files=files,
-            reading={"layout": self.name},
+            reading=reading,
         )
 
 
-def trial_input(origin: str, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+def trial_input(origin: str, shape: tuple[int, ...]) -> Tensor:
     """A batch of blank pictures."""
     check_input_shape(origin, shape)
-    return torch.full(shape, 0.5, dtype=dtype, device="cpu")
+    return torch.full(shape, 0.5, dtype=torch.float32, device="cpu")
 
 
 def check_input_shape(origin: str, shape: tuple[int, ...]) -> None:
@@ -94,86 +119,133 @@ def refuse_rect(origin: str, rect: bool | None, not_lowered: str) -> None:
 def check_task(origin: str, task: str | None) -> None:
     """`task` is Ultralytics' word for what a model does."""
     if task not in (None, "detect"):
-        raise FastdetError(f"{origin}: this model's task is {str(task)[:40]!r}, and {_ONLY_BOXES}")
-
-
-def recognise(evidence: Evidence, name: Layout | None, names: Names) -> Recognised:
-    """`name` and `names` are the user's, and come before what the network says of itself."""
-    if name is not None:
-        check_choice("layout", name, Layout)
-    output = _table_among_outputs(evidence)
-    table, size = evidence.outputs[output].float().cpu(), evidence.shape[1:]
-    if name and names is not None:
-        evidence = replace(evidence, names=None)
-    stated = name or evidence.layout
-    name = stated or _only_fitting_layout(evidence, table)
-    layout = LAYOUTS[name]
-    rows = layout.rows(table)[0]
-    # RT-DETR's table has the shape of finished detections, with other boxes.
-    if not _may_have_shape(layout, rows) or (layout.finished and _is_in_fractions(rows)):
+        advice = "Export it as ONNX to get its boxes" if task in ("segment", "pose") else None
         raise FastdetError(
-            f"{evidence.origin}: an output of {list(table.shape)} does not have the layout {name}"
+            f"{origin}: this model's task is {str(task)[:40]!r}"
+            + (f". {advice}" if advice else f", and {_ONLY_BOXES}")
         )
-    # As a module, YOLOX decodes its grids itself, unless it is told not to.
-    if name == "yolox" and not _is_in_pixels(rows, size):
-        if not (strides := _strides_for(len(rows), size)):
-            raise FastdetError(
-                f"{evidence.origin}: {len(rows)} rows are not one for each cell of YOLOX's grids"
-            )
-        layout = replace(layout, strides=strides)
-    if (count := _classes_in(layout, table)) is None:
-        count = len(evidence.names) if evidence.names else None
-    else:
-        if evidence.names and len(evidence.names) != count:
-            raise FastdetError(
-                f"{evidence.origin}: it names {len(evidence.names)} classes, but as {name} its "
-                f"output has {count} columns for them. Either the layout is another, or the rest "
-                f"are masks, keypoints or angles, and {_ONLY_BOXES}"
-            )
-        if not evidence.names and (names is None or not stated):
-            _check_all_are_classes(evidence.origin, name, rows, confirmed=bool(stated or names))
-    names = evidence.names if names is None else names
-    listed = class_names(names, count or (None if names else _NUMBERED_CLASSES), evidence.origin)
-    return Recognised(name, layout, listed, output, evidence.shape)
+
+
+def recognise(evidence: Evidence, stated: Stated) -> Recognised:
+    for argument, choices in ("layout", Layout), ("normalise", Scaling):
+        if (value := getattr(stated, argument)) is not None:
+            check_choice(argument, value, choices)
+    output = _table_among_outputs(evidence)
+    table = evidence.outputs[output].float().cpu()
+
+    def run(picture: Tensor) -> Tensor:
+        assert evidence.run
+        return evidence.run(picture)[output].float().cpu()
+
+    fits = _possible_fits(evidence, table, stated)
+    name, layout = _chosen(evidence, table, fits, stated, run)
+    rows = layout.rows(table)[0]
+    if (name, layout.rows_per_cell, rows.shape[1]) == ("yolov5", 3, 6):
+        layout = _with_one_class(layout, layout.rows(run(blobs(evidence.shape)))[0], evidence)
+    return Recognised(
+        name, layout, _names(evidence, name, layout, rows, stated), output, evidence.shape
+    )
 
 
 def _table_among_outputs(evidence: Evidence) -> int:
     shapes, (_, height, width) = [list(x.shape) for x in evidence.outputs], evidence.shape
     if any(len(x) == 4 and x[2:] == [height // 4, width // 4] for x in shapes[1:]):
-        raise FastdetError(f"{evidence.origin}: this model gives masks too, and {_ONLY_BOXES}")
+        raise FastdetError(
+            f"{evidence.origin}: this model gives masks too. Export it as ONNX to get its boxes"
+        )
     for index, output in enumerate(evidence.outputs):
         if output.ndim == 3 and len(output) == 1 and output.numel() and output.is_floating_point():
             return index
     raise FastdetError(
         f"{evidence.origin}: expected a table of predictions with 3 axes among the outputs for one "
-        f"image, got {shapes[:8]}. No layout (--layout) reads those"
+        f"image, got {shapes[:8]}. No layout reads those"
     )
 
 
-def _only_fitting_layout(evidence: Evidence, table: Tensor) -> Layout:
-    size, rows = evidence.shape[1:], table[0]
-    fits: dict[Layout, bool] = {
-        "yolov8": bool(_strides_for(rows.shape[1], size)) and not _is_in_fractions(rows.T),
-        "yolov5": bool(_strides_for(len(rows) / 3, size)) and not _is_in_fractions(rows),
-        # YOLOv6 has this shape with boxes in pixels, and wants another input.
-        "yolox": bool(_strides_for(len(rows), size)) and not _is_in_pixels(rows, size),
-        "end2end": _holds_detections(rows),
-    }
+def _possible_fits(evidence: Evidence, table: Tensor, stated: Stated) -> list[Fit]:
+    """The likeliest of the layouts that the table may have, whichever the user has named."""
+    classes = len(evidence.names) if evidence.names and stated.names is None else None
+    signs = evidence.layouts
+    fits = [*fits_of(table, evidence.shape[1:], evidence.extra_columns, classes, signs)]
     if sum(x.ndim == 3 for x in evidence.outputs) > 1:
-        fits = {}  # Scores that come apart from their boxes can look like YOLOX's table.
-    fitting = [
-        name
-        for name, layout in LAYOUTS.items()
-        if fits.get(name) and _may_have_shape(layout, layout.rows(table)[0])
-    ]
-    if len(fitting) > 1 and (count := len(evidence.names or ())):
-        fitting = [x for x in fitting if _classes_in(LAYOUTS[x], table) in (None, count)]
-    if len(fitting) != 1:
-        raise FastdetError(
-            f"{evidence.origin}: an output of {list(table.shape)} for a {size[0]}x{size[1]} input "
-            f"fits {' and '.join(fitting) or 'no layout for certain'}. {_ASK}"
+        # Scores that come apart from their boxes can pass for boxes that are small numbers.
+        fits = [x for x in fits if not (x.layout.strides or x.layout.in_fractions)]
+    for is_likelier in (
+        lambda x: x.name in signs,
+        lambda x: x.has_usual_rows and (x.name in signs or not x.layout.needs_a_sign),
+        lambda x: not x.is_turned,
+        lambda x: _classes_in(x.layout, table) == classes,
+    ):
+        fits = list(filter(is_likelier, fits)) or fits
+    return fits
+
+
+def _chosen(
+    evidence: Evidence,
+    table: Tensor,
+    fits: list[Fit],
+    stated: Stated,
+    run: Callable[[Tensor], Tensor],
+) -> tuple[Layout, RowLayout]:
+    origin, scaling = evidence.origin, stated.normalise or evidence.scaling
+    if evidence.scaling == "0-255" != scaling:
+        raise FastdetError(f"normalise: {origin} takes bytes, so expected 0-255, got {scaling!r}")
+    is_unsure = False
+    if scaling is None and len({x.layout.scaling == "0-255" for x in fits}) > 1:
+        tried = next(x.layout for x in fits if x.layout.scaling == "0-255")
+        in_bytes = takes_bytes(run, tried, evidence.shape)
+        is_unsure = in_bytes is None
+        fits = [x for x in fits if is_unsure or (x.layout.scaling == "0-255") == in_bytes]
+    names = list(dict.fromkeys(x.name for x in fits))
+    is_certain = len(names) == 1 and (
+        names[0] in evidence.layouts or (fits[0].has_usual_rows and not fits[0].layout.needs_a_sign)
+    )
+    if not (stated.layout in names if stated.layout else is_certain):
+        raise _no_fit(evidence, table, stated.layout, names)
+    own = [x for x in fits if x.name == (stated.layout or names[0])]
+    name, layout, *_ = next((x for x in own if x.layout.scaling == stated.normalise), own[0])
+    if is_unsure and not stated.layout:
+        warnings.warn(
+            f"{origin}: a trial does not tell how its input is scaled, so {layout.scaling} is "
+            "taken. State it with --normalise or normalise=",
+            stacklevel=2,
         )
-    return fitting[0]
+    layout = replace(layout, scaling=scaling or layout.scaling)
+    if layout.scaling == "imagenet" and evidence.shape[0] != 3:
+        raise FastdetError(f"normalise: imagenet is for colour, and {origin} takes grey pictures")
+    return name, layout
+
+
+def _no_fit(
+    evidence: Evidence, table: Tensor, named: Layout | None, possible: list[Layout]
+) -> FastdetError:
+    _, height, width = evidence.shape
+    shapes = ", ".join(str(list(x.shape)) for x in evidence.outputs[:8] if x.ndim == 3)
+    problem = f"does not have the layout {named}" if named else "fits no layout"
+    if not possible:
+        advice = (
+            ". Either it does not start with boxes, or its other columns are not all scores from 0 "
+            "to 1, as masks, keypoints, angles and badly quantised scores are not"
+        )
+    else:
+        problem += "" if named else " for certain"
+        advice = (
+            f". It may have the layout {' or '.join(possible)}. Name it with --layout or layout="
+        )
+    return FastdetError(
+        f"{evidence.origin}: an output of {shapes} for a {height}x{width} input {problem}{advice}"
+    )
+
+
+def _with_one_class(layout: RowLayout, rows: Tensor, evidence: Evidence) -> RowLayout:
+    """YOLOv5 and YOLOv7 do not train a lone class, so its column stays high all over a picture.
+
+    YOLOv7 then scores by objectness alone. YOLOv5, whose files carry names, multiplies by nearly 1.
+    """
+    lowest = float(rows[:, 5].min())
+    is_untrained = lowest > 0.1 and not (evidence.names and lowest > 0.9)
+    rules = {**layout.nms_rules, "rank_by_objectness": True}
+    return replace(layout, nms_rules=rules) if is_untrained else layout
 
 
 def _classes_in(layout: RowLayout, table: Tensor) -> int | None:
@@ -181,47 +253,27 @@ def _classes_in(layout: RowLayout, table: Tensor) -> int | None:
     return None if layout.finished else layout.rows(table).shape[2] - layout.first_class_column
 
 
-def _may_have_shape(layout: RowLayout, rows: Tensor) -> bool:
-    return rows.shape[1] == 6 if layout.finished else rows.shape[1] > layout.first_class_column
-
-
-def _strides_for(cells: float, size: tuple[int, int]) -> tuple[int, ...]:
-    """The usual strides whose grids have this many cells, if any do."""
-    return next((x for x in _STRIDES if BoxCoding(*size, x).levels()[1] == cells), ())
-
-
-def _is_in_pixels(rows: Tensor, size: tuple[int, int]) -> bool:
-    """Decoded centres lie all over the input, and raw ones within a few cells of 0."""
-    return bool(rows[:, 0].median() > size[1] / 4)
-
-
-def _is_in_fractions(rows: Tensor) -> bool:
-    return bool(0 < rows[:, :4].abs().max() < 2)
-
-
-def _holds_detections(rows: Tensor) -> bool:
-    if rows.shape[1] != 6 or _is_in_fractions(rows):
-        return False
-    are_corners = (rows[:, 2:4] >= rows[:, :2]).float().mean() > 0.9
-    return bool(are_corners and (rows[:, 5] == rows[:, 5].round()).all())
-
-
-def _check_all_are_classes(origin: str, name: Layout, rows: Tensor, confirmed: bool) -> None:
-    """For a network that does not list its classes. `confirmed`: the user has settled doubt."""
-    scores = rows[:, 4:]
-    if ((scores < -0.01) | (scores > 1.01)).any():
+def _names(
+    evidence: Evidence, name: Layout, layout: RowLayout, rows: Tensor, stated: Stated
+) -> tuple[str, ...]:
+    origin, names = evidence.origin, evidence.names if stated.names is None else stated.names
+    count = evidence.classes if layout.finished else rows.shape[1] - layout.first_class_column
+    if stated.names is None and evidence.names and count not in (None, len(evidence.names)):
         raise FastdetError(
-            f"{origin}: as {name}, its class columns are not all scores from 0 to 1. Either the "
-            "layout (--layout) is another, or some are masks, keypoints or angles, and "
-            f"{_ONLY_BOXES}"
+            f"{origin}: it names {len(evidence.names)} classes, but as {name} its output has "
+            f"{count} columns for them. If all of those are classes, name them with --names or "
+            f"names=. Else the rest are masks, keypoints or angles, and {_ONLY_BOXES}"
         )
-    count, in_doubt = rows.shape[1] - LAYOUTS[name].first_class_column, False
-    if name == "yolov8" and count > 1:
+    if names is None and count and not (stated.layout or evidence.layouts):
         # A rotated box's angle is the last column. Unlike a class, it has a value everywhere.
-        in_doubt = count == _POSE_COLUMNS or bool(rows[:, -1].median() > _MOST_FOR_AN_ABSENT_CLASS)
-    if not confirmed and (in_doubt or (name == "yolov5" and count > _ANGLE_COLUMNS)):
-        raise FastdetError(
-            f"{origin}: nothing says whether its {count} columns are all classes, or some are "
-            f"keypoints or angles. If it is a plain detector, pass --layout {name} or "
-            f"layout={name!r}"
-        )
+        is_angle = count > 1 and rows[:, -1].median() > _MOST_FOR_AN_ABSENT_CLASS
+        in_doubt = {"yolov8": count == _POSE_COLUMNS or is_angle, "yolov5": count > _ANGLE_COLUMNS}
+        if in_doubt.get(name):
+            raise FastdetError(
+                f"{origin}: nothing says whether its {count} columns are all classes, or some are "
+                f"keypoints or angles. If it is a plain detector, pass --layout {name} or "
+                f"layout={name!r}"
+            )
+    if names is None and count == COCO_IDS and not layout.rows_per_cell:
+        names = "coco"
+    return class_names(names, count or (None if names else _NUMBERED_CLASSES), origin)
