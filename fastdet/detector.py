@@ -20,7 +20,7 @@ from fastdet.inference.predictor import Predictor
 from fastdet.inference.tiled import TiledPredictor
 from fastdet.media.choice import FrameChoice, ValueRange, checked_range
 from fastdet.media.images import Encoded, Image, as_picture
-from fastdet.models.class_choice import Classes, chosen_classes
+from fastdet.models.class_choice import Classes, Conf, chosen_classes, thresholds_of
 from fastdet.models.model import Model
 from fastdet.models.network import Forward
 from fastdet.ops.arguments import check_tensor
@@ -89,20 +89,22 @@ class Detector:
 
     @overload
     def __call__(
-        self, images: list[Any] | tuple[Any, ...], conf: float = ..., iou: float = ...,
+        self, images: list[Any] | tuple[Any, ...], conf: Conf = ..., iou: float = ...,
         max_det: int | None = ..., classes: Classes = ..., color: Color = ...,
         *, value_range: ValueRange | None = ..., tile: int | None = ..., reduce_jpeg: bool = ...,
+        agnostic: bool = ...,
     ) -> list[Detections]: ...  # fmt: skip
     @overload
     def __call__(
-        self, images: Image, conf: float = ..., iou: float = ...,
+        self, images: Image, conf: Conf = ..., iou: float = ...,
         max_det: int | None = ..., classes: Classes = ..., color: Color = ...,
         *, value_range: ValueRange | None = ..., tile: int | None = ..., reduce_jpeg: bool = ...,
+        agnostic: bool = ...,
     ) -> Detections: ...  # fmt: skip
     def __call__(
         self,
         images: Image | list[Any] | tuple[Any, ...],
-        conf: float = DEFAULT_CONF,
+        conf: Conf = DEFAULT_CONF,
         iou: float = DEFAULT_IOU,
         max_det: int | None = None,
         classes: Classes = None,
@@ -111,13 +113,14 @@ class Detector:
         value_range: ValueRange | None = None,
         tile: int | None = None,
         reduce_jpeg: bool = False,
+        agnostic: bool = False,
     ) -> Detections | list[Detections]:
         """Detect objects in an image, or in each of a list of images of any sizes.
 
         Args:
             images: A path, the bytes of an image file, a PIL image, a NumPy [H, W, C] array or an
                 RGB [C, H, W] tensor.
-            conf: Keep scores above this.
+            conf: Keep scores above this. {"person": 0.5, "*": 0.25} gives classes their own.
             iou: Drop a box that overlaps a better one of its class by more than this.
             max_det: Keep only each image's best. By default there is no limit.
             classes: The names or numbers of the classes to keep.
@@ -125,9 +128,11 @@ class Detector:
             value_range: The values of black and white, in images of more than 8 bits.
             tile: Also look at overlapping squares of this many pixels, to find small objects.
             reduce_jpeg: Decode large JPEG files at a fraction of their size, which is faster.
+            agnostic: Boxes suppress each other whatever their classes.
         """
         check_choice("color", color, Color)
-        predictor = self.predictor(self.options(conf, iou, max_det, classes, tile, reduce_jpeg))
+        options = self.options(conf, iou, max_det, classes, tile, reduce_jpeg, agnostic)
+        predictor = self.predictor(options)
         read = partial(
             as_picture,
             color=color,
@@ -141,7 +146,7 @@ class Detector:
     def video(
         self,
         source: StrPath | Iterable[StrPath] | Iterable[Image],
-        conf: float = DEFAULT_CONF,
+        conf: Conf = DEFAULT_CONF,
         iou: float = DEFAULT_IOU,
         max_det: int | None = None,
         classes: Classes = None,
@@ -153,6 +158,7 @@ class Detector:
         track: int | None = None,
         value_range: ValueRange | None = None,
         tile: int | None = None,
+        agnostic: bool = False,
         skip_still: bool = False,
         batch_size: int | None = None,
         workers: int = 1,
@@ -173,6 +179,7 @@ class Detector:
             track: Which picture track, from 0. A file with several needs it.
             value_range: The values of black and white, in grey video of more than 8 bits.
             tile: Also look at overlapping squares of this many pixels, to find small objects.
+            agnostic: Boxes suppress each other whatever their classes.
             skip_still: Where nothing has changed, repeat the last detections and skip the network.
             workers: Files to decode at once. Above 1, their frames are interleaved.
             color: The channel order of NumPy arrays, in an iterable of images.
@@ -191,7 +198,8 @@ class Detector:
         batch_size = self.batch_size if batch_size is None else batch_size
         check_count("batch_size", batch_size, MOST_IN_A_BATCH)
         check_count("workers", workers, MOST_WORKERS)
-        predictor = self.predictor(self.options(conf, iou, max_det, classes, tile), batch_size)
+        options = self.options(conf, iou, max_det, classes, tile, agnostic=agnostic)
+        predictor = self.predictor(options, batch_size)
         choice = FrameChoice(stride, fps, start, end, track, value_range)
         rest: Iterator[Any] = iter(sources)
         first = list(islice(rest, 1))
@@ -216,17 +224,18 @@ class Detector:
 
     def options(
         self,
-        conf: float,
+        conf: Conf,
         iou: float,
         max_det: int | None,
         classes: Classes,
         tile: int | None = None,
         reduce_jpeg: bool = False,
+        agnostic: bool = False,
     ) -> DetectOptions:
         """A call's settings, checked against this model."""
-        return DetectOptions(
-            conf, iou, max_det, chosen_classes(classes, self.names), tile, reduce_jpeg
-        )
+        lowest, each = thresholds_of(conf, self.names, DEFAULT_CONF)
+        chosen = chosen_classes(classes, self.names)
+        return DetectOptions(lowest, iou, max_det, chosen, tile, reduce_jpeg, bool(agnostic), each)
 
     def predictor(self, options: DetectOptions, batch_size: int | None = None) -> Predictor:
         kind = TiledPredictor if options.tile else Predictor

@@ -35,11 +35,13 @@ class DetectOptions:
     classes: tuple[int, ...] | None = None
     tile: int | None = None
     reduce_jpeg: bool = False
+    agnostic: bool = False
+    class_conf: tuple[float, ...] | None = None
+    """Each class's threshold, where they differ. `conf` is then the lowest."""
 
     def __post_init__(self) -> None:
-        for name, value in (("conf", self.conf), ("iou", self.iou)):
-            if not (isinstance(value, Real) and 0 <= value <= 1):
-                raise FastdetError(f"{name}: expected a number from 0 to 1, got {value!r}")
+        check_share("conf", self.conf)
+        check_share("iou", self.iou)
         most = self.max_det
         if most is not None and not (isinstance(most, Integral) and most > 0):
             raise FastdetError(f"max_det: expected None or an integer from 1, got {most!r}")
@@ -55,6 +57,11 @@ class DetectOptions:
 def check_choice(name: str, value: object, choices: Any) -> None:
     if value not in get_args(choices):
         raise FastdetError(f"{name}: expected one of {', '.join(get_args(choices))}, got {value!r}")
+
+
+def check_share(name: str, value: object) -> None:
+    if not (isinstance(value, Real) and 0 <= float(value) <= 1):
+        raise FastdetError(f"{name}: expected a number from 0 to 1, got {value!r}")
 
 
 def check_count(name: str, value: object, most: int = 2**31) -> None:

@@ -29,8 +29,11 @@ def detect(
     weights: flags.Weights = None,
     names: flags.Names = None,
     data: flags.Data = None,
-    conf: Annotated[float, Option(min=0, max=1, help="Keep scores above this.")] = DEFAULT_CONF,
+    conf: Annotated[
+        str, Option(help="Keep scores above this. Classes can have their own: person=0.5,0.25.")
+    ] = str(DEFAULT_CONF),
     iou: Annotated[float, Option(min=0, max=1, help="The NMS threshold.")] = DEFAULT_IOU,
+    agnostic: flags.Agnostic = False,
     max_det: flags.MaxDet = None,
     classes: flags.Classes = None,
     tile: flags.Tile = None,
@@ -106,7 +109,7 @@ def detect(
         "layout": layout, "normalise": normalise, "rect": rect, "cuda_graphs": cuda_graphs,
     }  # fmt: skip
     span = _seconds(start, "--start"), None if end is None else _seconds(end, "--end")
-    black_and_white = flags.parse_range(value_range)
+    black_and_white, thresholds = flags.parse_range(value_range), flags.parse_conf(conf)
 
     from fastdet.cli.console import Reporter
 
@@ -114,8 +117,8 @@ def detect(
         from fastdet.cli.run import Request, run_detection
 
         request = Request(
-            sources=sources, model=arguments, classes=classes,
-            conf=conf, iou=iou, max_det=max_det, tile=tile, reduce_jpeg=reduce_jpeg,
+            sources=sources, model=arguments, classes=classes, agnostic=agnostic,
+            conf=thresholds, iou=iou, max_det=max_det, tile=tile, reduce_jpeg=reduce_jpeg,
             choice=FrameChoice(stride, fps, *span, track, black_and_white), skip_still=skip_still,
             devices=devices, ray=ray, batch_size=batch_size, workers=workers,
             out=out, format=format or ("jsonl" if out else "table"), draw=draw, labels=labels,

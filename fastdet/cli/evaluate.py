@@ -32,9 +32,10 @@ def evaluate(
     weights: flags.Weights = None,
     names: flags.Names = None,
     conf: Annotated[
-        float | None, Option(min=0, max=1, help="By default the family's, 0.001 to 0.01.")
+        str | None, Option(help="As for detect. By default the family's, 0.001 to 0.01.")
     ] = None,
     iou: Annotated[float | None, Option(min=0, max=1, help="For NMS. Usually 0.45.")] = None,
+    agnostic: flags.Agnostic = False,
     max_det: flags.MaxDet = None,
     classes: flags.Classes = None,
     at_conf: Annotated[
@@ -55,15 +56,11 @@ def evaluate(
     backend: flags.Backend = "auto",
     cuda_graphs: flags.CudaGraphs = True,
     bgr: flags.Bgr = False,
-    config_file: Annotated[
-        str | None, Option(help=f"Like --model, but saves in {_LUFFICC_FOLDER} by default.")
-    ] = None,
-    output_dir: Annotated[
-        Path | None,
-        Option("--output_dir", "--output-dir", help="Like --out, with a folder per dataset."),
-    ] = None,
+    # Only lufficc's scripts need these: --model, --out with a folder for each dataset, and the GPU.
+    config_file: Annotated[str | None, Option(hidden=True)] = None,
+    output_dir: Annotated[Path | None, Option("--output_dir", "--output-dir", hidden=True)] = None,
     local_rank: Annotated[
-        int | None, Option("--local_rank", "--local-rank", min=0, help="This process's GPU.")
+        int | None, Option("--local_rank", "--local-rank", min=0, hidden=True)
     ] = None,
 ) -> None:
     """Measure a model's average precision. Under torchrun, the ranks share the images.
@@ -73,7 +70,9 @@ def evaluate(
     for word in overrides or ():
         if re.match(r"-[^\d.]", word):
             raise typer.BadParameter(f"no such option: {word}")
-    if (model is None) == (config_file is None):
+    if model is None and config_file is None:
+        raise typer.BadParameter("name the model to measure", param_hint="--model")
+    if model and config_file:
         raise typer.BadParameter("give either this or --config-file", param_hint="--model")
     if out and output_dir:
         raise typer.BadParameter("give either this or --output_dir", param_hint="--out")
@@ -82,6 +81,7 @@ def evaluate(
     if local_rank is not None:
         os.environ["LOCAL_RANK"] = str(local_rank)
     leader, input_size = os.environ.get("RANK", "0") == "0", flags.parse_size(size)
+    thresholds = None if conf is None else flags.parse_conf(conf)
 
     from fastdet.cli.console import Reporter, print_result
     from fastdet.media.choice import checked_range
@@ -94,8 +94,9 @@ def evaluate(
             layout=layout, normalise=normalise, rect=rect, cuda_graphs=cuda_graphs,
         )  # fmt: skip
         wanted = flags.parse_classes(classes, detector.names)
+        own_conf = None if thresholds is None else flags.numbered(thresholds, detector.names)
         # Making the options checks them, before any work.
-        detector.options(conf or 0, iou or 0, max_det, wanted, tile, reduce_jpeg)
+        detector.options(own_conf or 0, iou or 0, max_det, wanted, tile, reduce_jpeg)
         datasets = (data,) if data else detector.model.evaluation.datasets
         if not datasets:
             raise typer.BadParameter("the model names no dataset of its own", param_hint="--data")
@@ -109,7 +110,7 @@ def evaluate(
             with reporter.progress():
                 result = fastdet.evaluate(
                     detector, dataset, images=images, split=split, metric=metric,
-                    conf=conf, iou=iou, max_det=max_det, classes=wanted,
+                    conf=own_conf, iou=iou, agnostic=agnostic, max_det=max_det, classes=wanted,
                     tile=tile, reduce_jpeg=reduce_jpeg, at_conf=at_conf, at_iou=at_iou,
                     value_range=black_and_white, progress=reporter.update,
                 )  # fmt: skip

@@ -1,7 +1,8 @@
 """The flags that the commands share."""
 
 import re
-from typing import Annotated
+from contextlib import suppress
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -16,6 +17,9 @@ Data = Annotated[str | None, Option(help="A Darknet .data file or a data.yaml, f
 MaxDet = Annotated[int | None, Option(min=1, help="Keep only each image's best.")]
 Classes = Annotated[
     list[str] | None, Option(help="Names or numbers to keep, such as dog,car or 0,2.")
+]
+Agnostic = Annotated[
+    bool, Option("--agnostic", help="Let boxes of different classes suppress each other.")
 ]
 Size = Annotated[
     str | None, Option(help="The input of a Darknet or dynamic ONNX model: 608, or HEIGHTxWIDTH.")
@@ -81,10 +85,38 @@ def parse_settings(settings: list[str] | None) -> tuple[str, ...]:
     return tuple(part for setting in settings or () for part in setting.partition("=")[::2])
 
 
+def parse_conf(text: str) -> float | dict[str, float]:
+    """From 0.25, or from person=0.5,0.25. A number without a class is for all the others."""
+    # A comma that follows no number is a part of a class's name.
+    item, conf = r"\s*(?:(.+?)\s*=)??\s*([\d.]+(?:[eE]-?\d+)?)\s*(?:,(?!$)|$)", dict[str, float]()
+    rest = text
+    with suppress(ValueError):
+        while (match := re.match(item, rest)) and (key := match[1] or "*") not in conf:
+            conf[key], rest = float(match[2]), rest[match.end() :]
+    if rest or not conf or max(conf.values()) > 1:
+        raise typer.BadParameter(
+            f"expected a number from 0 to 1, or one for each class as in person=0.5,0.25, got "
+            f"{text!r}",
+            param_hint="--conf",
+        )
+    return conf["*"] if [*conf] == ["*"] else conf
+
+
+def numbered(conf: float | dict[str, float], names: tuple[str, ...]) -> float | dict[Any, float]:
+    """`parse_conf`'s result, with the classes that were given by number as numbers."""
+    if not isinstance(conf, dict):
+        return conf
+    return {_name_or_number(word, names): value for word, value in conf.items()}
+
+
+def _name_or_number(word: str, names: tuple[str, ...]) -> int | str:
+    return int(word) if word.isdecimal() and word not in names else word
+
+
 def parse_classes(texts: list[str] | None, names: tuple[str, ...]) -> list[int | str] | None:
     if not texts:
         return None
     items = [
         item.strip() for text in texts for item in ([text] if text in names else text.split(","))
     ]
-    return [int(item) if item.isdecimal() and item not in names else item for item in items]
+    return [_name_or_number(item, names) for item in items]

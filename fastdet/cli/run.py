@@ -29,6 +29,7 @@ from fastdet.jobs.tally import Tally
 from fastdet.jobs.writers import DrawingWriter, MakeWriter, Writer
 from fastdet.loading import load
 from fastdet.media.choice import FrameChoice
+from fastdet.models.names import names_hint
 from fastdet.options import DEFAULT_CONF, DEFAULT_IOU, DEFAULT_ROLL, DetectOptions, Format
 from fastdet.store.formats import as_text, check_installed, with_file_name
 from fastdet.store.ledger import LEDGER
@@ -45,8 +46,9 @@ class Request:
     model: dict[str, Any]
     """The arguments of `load`, apart from the device."""
     devices: list[str]
-    conf: float = DEFAULT_CONF
+    conf: float | dict[str, float] = DEFAULT_CONF
     iou: float = DEFAULT_IOU
+    agnostic: bool = False
     max_det: int | None = None
     classes: list[str] | None = None
     tile: int | None = None
@@ -65,8 +67,9 @@ class Request:
 
     def options_for(self, detector: Detector) -> DetectOptions:
         classes = flags.parse_classes(self.classes, detector.names)
+        conf = flags.numbered(self.conf, detector.names)
         return detector.options(
-            self.conf, self.iou, self.max_det, classes, self.tile, self.reduce_jpeg
+            conf, self.iou, self.max_det, classes, self.tile, self.reduce_jpeg, self.agnostic
         )
 
     @property
@@ -131,8 +134,9 @@ def run_detection(
             seconds = time.perf_counter() - started
             # Where the job is shared, this process's detector has not done the work.
             way = detector.model.not_lowered if request.is_shared else detector.runs_in
+            hint = None if model.get("names") else names_hint(detector.names)
             reporter.say(
-                summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers, way)
+                summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers, way, hint)
             )
             return seconds
 

@@ -24,6 +24,7 @@ def summary(
     left_out: Counter[str] | None = None,
     leftovers: Leftovers | None = None,
     runs_in: str | None = None,
+    hint: str | None = None,
 ) -> str:
     places = [counted(tally.images, "image")] if tally.images else []
     if tally.further_pages:
@@ -53,6 +54,8 @@ def summary(
         parts.append(f"{counted(count, 'stored result')} {have} no source{renamed}")
     if tally.shrunk:
         parts.append(shrinking_hint(tally.shrunk))
+    if hint:
+        parts.append(hint)
     if failed:
         named = ", ".join(failed[:_MOST_NAMED]) + ", and those above" * (len(failed) > _MOST_NAMED)
         parts.append(f"{len(failed):,} failed: {named}")

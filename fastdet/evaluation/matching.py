@@ -51,6 +51,11 @@ def match_classes(
                 f"{dataset.source}: the dataset lacks these classes: {', '.join(unknown)}"
             )
         return {class_id: index for class_id, index in matches.items() if chosen[class_id]}
+    if lacking and _are_numbers(names):
+        raise FastdetError(
+            f"{dataset.source}: the model's classes have no names, so they match none of the "
+            "dataset's. Name them with --names or names=, such as --names coco"
+        )
     if lacking:
         spare = [name for class_id, name in enumerate(names) if class_id not in matches]
         raise FastdetError(

@@ -1,8 +1,9 @@
 """An evaluation's result: as figures, as a table and as files."""
 
 import json
+import shlex
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,10 @@ class Evaluation:
         metric: Metric,
         at_conf: float,
         at_iou: float,
+        names: Sequence[str],
+        matches: Mapping[int, int],
     ) -> None:
+        """`names` are the model's, and `matches` has the dataset's class for each scored one."""
         self._dataset, self._evaluated = dataset, evaluated
         self._classes = sorted(scores.classes.items(), key=self._by_name)
         objects = Counter(x.class_index for each in evaluated for x in each.truths if not x.ignored)
@@ -58,6 +62,9 @@ class Evaluation:
         judged = [judge(image, *matching) for image in evaluated]
         overall, self._rankings = rankings(evaluated, judged)
         self._worst = worst_images(evaluated, judged, at_conf)
+        each = settings.class_conf or [settings.conf] * len(names)
+        own = {index: class_id for class_id, index in matches.items()}
+        best = {index: x.best(each[own[index]]) for index, x in self._rankings.items()}
         self.metrics: dict[str, Any] = {
             "format_version": FORMAT_VERSION,
             "data": str(dataset.source),
@@ -68,7 +75,9 @@ class Evaluation:
             "metric": metric,
             "protocol": scores.protocol,
             "conf": float(settings.conf),
+            "class_conf": settings.class_conf and dict(zip(names, each, strict=True)),
             "iou": float(settings.iou),
+            "agnostic": settings.agnostic,
             "max_det": settings.max_det and int(settings.max_det),
             "max_per_class": settings.max_per_class,
             "tile": settings.tile and int(settings.tile),
@@ -88,8 +97,13 @@ class Evaluation:
                 "iou": float(at_iou),
                 **overall.counts(at_conf),
                 **overall.best(settings.conf),
+                "best_class_conf": {
+                    names[own[index]]: best[index]["best_conf"]
+                    for index in sorted(best, key=own.__getitem__)
+                    if best[index]["best_conf"] is not None
+                },
                 "per_class": [
-                    {"name": dataset.names[index], **x.counts(at_conf), **x.best(settings.conf)}
+                    {"name": dataset.names[index], **x.counts(at_conf), **best[index]}
                     for index, x in sorted(self._rankings.items(), key=self._by_name)
                 ],
                 "worst_images": [dataset.samples[x.sample].image_id for x in self._worst],
@@ -121,7 +135,10 @@ class Evaluation:
                 *_counts_table(metrics["counts"]),
                 "",
                 f"{metrics['protocol']}: {100 * metrics['ap']:.2f}",
-                f"Score above {metrics['conf']:g}, NMS at {metrics['iou']:g}"
+                f"Score above {metrics['conf']:g}"
+                + " or a class's own threshold" * bool(metrics["class_conf"])
+                + f", NMS at {metrics['iou']:g}"
+                + " across classes" * metrics["agnostic"]
                 + "".join(f", best {cap} per {unit}" for unit, cap in caps.items() if cap),
                 f"Images: {metrics['images']:,}, from {printable(metrics['data'])}",
                 *(
@@ -199,4 +216,8 @@ def _counts_table(counts: dict[str, Any]) -> list[str]:
         lines.append(
             f"The best F1, {100 * counts['best_f1']:.1f}, is at --conf {counts['best_conf']:g}"
         )
+    own = counts["best_class_conf"].items()
+    if pairs := [f"{name}={conf:g}" for name, conf in own if conf != counts["best_conf"]]:
+        flag = shlex.quote(",".join([*pairs, f"{counts['best_conf']:g}"]))
+        lines.append(f"Each class's best F1 is at --conf {printable(flag)}")
     return lines

@@ -22,9 +22,9 @@ from fastdet.evaluation.report import Evaluation
 from fastdet.evaluation.voc_metric import voc_scores
 from fastdet.files import StrPath
 from fastdet.media.choice import ValueRange, checked_range
-from fastdet.models.class_choice import Classes, chosen_classes
+from fastdet.models.class_choice import Classes, Conf, chosen_classes, thresholds_of
 from fastdet.models.model import EvaluationSettings
-from fastdet.options import DEFAULT_CONF, Metric, check_choice
+from fastdet.options import DEFAULT_CONF, DetectOptions, Metric, check_choice
 from fastdet.streams.events import End, Frame
 from fastdet.streams.files import ImageFile
 from fastdet.streams.pipeline import default_workers, run_pipeline
@@ -42,8 +42,9 @@ def evaluate(
     images: StrPath | None = None,
     split: str | None = None,
     metric: Metric = "auto",
-    conf: float | None = None,
+    conf: Conf | None = None,
     iou: float | None = None,
+    agnostic: bool = False,
     max_det: int | None = None,
     classes: Classes = None,
     value_range: ValueRange | None = None,
@@ -62,6 +63,8 @@ def evaluate(
         images: The folder of images, where it is not the usual one.
         split: Such as "trainval". By default the validation split, and for VOC "test" first.
         metric: "coco", "voc" (all-point) or "voc07" (11-point). "auto" follows the dataset.
+        conf: One threshold, or one for each class as in {"person": 0.1, "*": 0.01}.
+        agnostic: Boxes suppress each other whatever their classes.
         classes: Score only these classes of the model.
         value_range: The values of black and white, in images of more than 8 bits.
         tile: Also look at overlapping squares of this many pixels, to find small objects.
@@ -84,22 +87,32 @@ def evaluate(
         raise FastdetError(f"{dataset.source}: no object is labelled with a class to be scored")
     metric = dataset.metric if metric == "auto" else metric
     settings = detector.model.evaluation
+    conf = settings.conf if conf is None else conf
+    lowest, class_conf = thresholds_of(conf, detector.names, settings.conf)
     settings = replace(
         settings,
-        conf=settings.conf if conf is None else conf,
+        conf=lowest,
+        class_conf=class_conf,
+        agnostic=bool(agnostic),
         iou=settings.iou if iou is None else iou,
         max_det=_max_det(settings, metric) if max_det is None else max_det,
         tile=tile,
         reduce_jpeg=reduce_jpeg,
     )
-    # Making the options checks them.
-    detector.options(settings.conf, settings.iou, settings.max_det, None, tile, reduce_jpeg)
+    # Classes that are not scored must still suppress the others, as they do in use.
+    options = DetectOptions(
+        lowest, settings.iou, settings.max_det, chosen if agnostic else tuple(sorted(matches)),
+        tile, reduce_jpeg, bool(agnostic), class_conf,
+    )  # fmt: skip
     at_conf = max(DEFAULT_CONF, settings.conf) if at_conf is None else at_conf
     if not (isinstance(at_conf, Real) and settings.conf <= at_conf <= 1):
         raise FastdetError(f"at_conf: expected a number from {settings.conf} to 1, got {at_conf!r}")
     if not (isinstance(at_iou, Real) and 0 < at_iou <= 1):
         raise FastdetError(f"at_iou: expected a number above 0 and up to 1, got {at_iou!r}")
-    work = partial(_detect_share, detector, dataset, value_range, matches, settings, progress)
+    work = partial(
+        _detect_share, detector, dataset, value_range, matches, options, settings.max_per_class,
+        progress,
+    )  # fmt: skip
     shares = on_every_rank(work, detector.device) if distributed else [work(0, 1)]
     by_number = {number: outcome for share in shares for number, outcome in share.items()}
     outcomes = [by_number[number] for number in range(len(dataset.samples))]
@@ -107,7 +120,9 @@ def evaluate(
         scores = coco_scores(outcomes)
     else:
         scores = voc_scores(outcomes, metric == "voc07", dataset.inclusive_corners)
-    return Evaluation(dataset, outcomes, scores, settings, metric, at_conf, at_iou)
+    return Evaluation(
+        dataset, outcomes, scores, settings, metric, at_conf, at_iou, detector.names, matches
+    )
 
 
 def _max_det(settings: EvaluationSettings, metric: Metric) -> int | None:
@@ -121,7 +136,8 @@ def _detect_share(
     dataset: Dataset,
     value_range: ValueRange | None,
     matches: dict[int, int],
-    settings: EvaluationSettings,
+    options: DetectOptions,
+    per_class: int | None,
     progress: Progress,
     rank: int,
     ranks: int,
@@ -131,15 +147,11 @@ def _detect_share(
     numbers = [number for number in range(len(dataset.samples)) if number // size % ranks == rank]
     indices = np.array([matches.get(class_id, -1) for class_id in range(len(detector.names))])
     scored, outcomes = set(matches.values()), dict[int, EvaluatedImage]()
-    per_class, per_image = settings.max_per_class, settings.max_det
+    per_image = options.max_det
     if per_class and per_image and per_image <= per_class:
         per_class = None
-    most = None if per_class else per_image
-    predictor = detector.predictor(
-        detector.options(
-            settings.conf, settings.iou, most, list(matches), settings.tile, settings.reduce_jpeg
-        )
-    )
+    most = None if per_class or options.agnostic else per_image
+    predictor = detector.predictor(replace(options, max_det=most))
     least = predictor.least_jpeg_side
     sources = (
         ImageFile(dataset.samples[x].path, value_range, pages=False, least_jpeg_side=least)
@@ -155,8 +167,10 @@ def _detect_share(
                 continue
             number, found = numbers[len(outcomes)], event.detections
             assert found is not None
-            if per_class:
-                found = found[_best_of_each_class(found, per_class)][:per_image]
+            found = found[indices[found.class_ids] >= 0]
+            found = (found[_best_of_each_class(found, per_class)] if per_class else found)[
+                :per_image
+            ]
             truths = _in_pixels(dataset, dataset.samples[number], found.image_size)
             truths = [truth for truth in truths if truth.class_index in scored]
             is_shrunk = predictor.shrinks_notably(found.image_size)

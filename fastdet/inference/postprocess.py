@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from itertools import pairwise
 
 import numpy as np
+import torch
 
+from fastdet import ops
 from fastdet.detections import Detections
+from fastdet.options import DetectOptions
 from fastdet_kernels.errors import FastdetError
 from fastdet_kernels.padded import HostDetections
 
@@ -17,6 +20,21 @@ def check_class_ids(padded: HostDetections, names: tuple[str, ...]) -> None:
             f"names: the model found class {unnamed[0]}, and there are {len(names)} names. "
             "List all of its classes"
         )
+
+
+def by_class_conf(
+    padded: HostDetections, options: DetectOptions, diou_exponent: float | None
+) -> HostDetections:
+    """Empties the boxes that fail their class's threshold, and then any agnostic NMS."""
+    kept = padded.scores > np.array(options.class_conf, np.float32)[padded.class_ids]
+    if options.agnostic:
+        settings = ops.NmsSettings(
+            max_det=kept.shape[1], conf=0.0, iou=options.iou, diou_exponent=diou_exponent
+        )
+        boxes, scores = map(torch.from_numpy, (padded.boxes, padded.scores * kept))
+        rows = ops.padded_nms(boxes, scores, settings).rows.numpy()
+        kept = np.stack([np.isin(np.arange(kept.shape[1]), own) for own in rows])
+    return padded._replace(boxes=padded.boxes * kept[..., None])
 
 
 def in_pixels(

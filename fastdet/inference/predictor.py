@@ -15,7 +15,7 @@ from fastdet.detections import Detections
 from fastdet.inference.engine.devices import is_lack_of_memory
 from fastdet.inference.engine.engine import Engine
 from fastdet.inference.engine.graphs import When
-from fastdet.inference.postprocess import check_class_ids, in_pixels
+from fastdet.inference.postprocess import by_class_conf, check_class_ids, in_pixels
 from fastdet.inference.preprocess import Batch, Pixels, Staged
 from fastdet.inference.tiles import NOTABLE_SHRINKING
 from fastdet.models.network import Forward
@@ -30,6 +30,7 @@ _Image = TypeVar("_Image")
 _Result = TypeVar("_Result")
 
 _FULL_ENOUGH = 0.75
+_NO_NMS = 2.0  # No overlap is above this.
 
 
 class Predictor:
@@ -47,6 +48,10 @@ class Predictor:
         self._stager, self._most = engine.new_stager(form), self.model.decoder.most_detections
         self._limit = min(options.max_det or self._most, self._most)
         self._rules = {"conf": options.conf, "iou": options.iou, **self.model.decoder.nms_rules}
+        if options.agnostic:
+            # Even for a model that needs no NMS. A box that fails its own class's threshold must
+            # suppress none, so then NMS waits for `by_class_conf`.
+            self._rules |= {"agnostic": True, "iou": _NO_NMS if options.class_conf else options.iou}
 
     @property
     def least_jpeg_side(self) -> int | None:
@@ -189,8 +194,10 @@ class Predictor:
             )
             if self.model.decoder.network_numbers_classes:
                 check_class_ids(padded, self.model.names)
+            if self.options.class_conf:
+                padded = by_class_conf(padded, self.options, self._rules.get("diou_exponent"))
             found, counts = in_pixels(padded, batch.sizes, self.model.names)
-            # Boxes outside the image take slots too, so a full buffer can hold under the limit.
+            # Boxes that are dropped take slots too, so a full buffer can hold under the limit.
             pairs = zip(found or (), counts, strict=False)
             return found, any(used == count and len(x) < self._limit for x, used in pairs)
 
@@ -219,7 +226,7 @@ class Predictor:
         thresholds = self.engine.constant(settings.conf, settings.overlap_limit)
         inputs = *batch.padded_inputs(size), self._mask, thresholds
         packed, *heads = self.engine.run_graph(
-            (dtype, slots, batch.input_size), work, inputs, record
+            (dtype, slots, batch.input_size, settings.agnostic), work, inputs, record
         )
         return [x[:count] for x in heads] if size > count else heads, unpack(packed)
 

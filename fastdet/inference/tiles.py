@@ -5,7 +5,9 @@ from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
+import torch
 
+from fastdet import ops
 from fastdet.detections import Detections
 from fastdet.media.images import Picture
 from fastdet.options import DetectOptions
@@ -77,7 +79,9 @@ def cropped(picture: Picture | YuvImage, rect: Rect) -> Picture | YuvImage:
 def for_each_tile(options: DetectOptions) -> DetectOptions:
     """Looser options for running the tiles. `joined` then applies `options` to the picture."""
     most = options.max_det and max(options.max_det, _FEWEST_SLOTS)
-    return replace(options, conf=options.conf * _LOWEST_VOTE, max_det=most)
+    each = options.class_conf and tuple(x * _LOWEST_VOTE for x in options.class_conf)
+    conf = options.conf * _LOWEST_VOTE
+    return replace(options, conf=conf, class_conf=each, max_det=most, agnostic=False)
 
 
 def check_box_count(boxes: int, tiles: int) -> None:
@@ -99,7 +103,7 @@ def joined(
     """The detections in the tiles `rects` of `tiles_of`, as those of their picture."""
     whole = parts[0]
     if len(parts) == 1:
-        return whole[whole.scores > options.conf][: options.max_det]
+        return _selected(whole, options, suppresses=options.agnostic)
     views, view_ids = np.array(rects), np.repeat(np.arange(len(rects)), list(map(len, parts)))
     boxes, scores, class_ids = vote(
         np.concatenate([part.boxes for part in parts]) + views[view_ids][:, [0, 1, 0, 1]],
@@ -110,7 +114,19 @@ def joined(
         pixel_aspect,
     )
     found = Detections(boxes, scores, class_ids, whole.names, whole.image_size)
-    return Detections.merge([found[scores > options.conf]], options.iou)[: options.max_det]
+    return _selected(found, options, suppresses=True)
+
+
+def _selected(found: Detections, options: DetectOptions, suppresses: bool) -> Detections:
+    each = options.class_conf
+    found = found[
+        found.scores > (np.array(each, np.float32)[found.class_ids] if each else options.conf)
+    ]
+    if suppresses:
+        arrays = found.boxes, found.scores, found.class_ids * (not options.agnostic)
+        boxes, scores, groups = map(torch.from_numpy, arrays)
+        found = found[ops.batched_nms(boxes, scores, groups, options.iou).numpy()]
+    return found[: options.max_det]
 
 
 def shrinking_hint(pictures: int) -> str:

@@ -56,6 +56,8 @@ def settings_of(
     later_keys |= reading | {"rect": bool(model.input.stride) or None}
     later_keys["skip-still"] = skip_still or None
     later_keys |= {"tile": options.tile, "reduce-jpeg": options.reduce_jpeg or None}
+    later_keys["agnostic"] = options.agnostic or None
+    later_keys["class-conf"] = options.class_conf and list(options.class_conf)
     return {
         "model": _digest_of_model(model, arguments),
         "names": digest_of(model.names),

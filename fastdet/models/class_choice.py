@@ -2,14 +2,19 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from difflib import get_close_matches
 from numbers import Integral
+from typing import Any
 
 from fastdet.catalogue import COCO_SPELLINGS
+from fastdet.options import check_share
 from fastdet_kernels.errors import FastdetError
 
 Classes = int | str | Iterable[int | str] | None
+Conf = float | Mapping[Any, float]
+"""One threshold, or one for each class by its name or number, with OTHERS for the rest."""
+OTHERS = "*"
 
 # Words for one class that are not spelled alike. They only lead to a suggestion.
 _SYNONYMS = (
@@ -25,7 +30,9 @@ _SYNONYMS = (
 )
 
 
-def chosen_classes(classes: Classes, names: tuple[str, ...]) -> tuple[int, ...] | None:
+def chosen_classes(
+    classes: Classes, names: tuple[str, ...], argument: str = "classes"
+) -> tuple[int, ...] | None:
     """The ids of the classes that are given by name or by number, in order. None stands for all."""
     if classes is None:
         return None
@@ -40,10 +47,27 @@ def chosen_classes(classes: Classes, names: tuple[str, ...]) -> tuple[int, ...] 
         else:
             meant = _name_meant(str(wanted), names)
             raise FastdetError(
-                f"classes: expected a name of the model's or a number from 0 to {len(names) - 1}, "
-                f"got {wanted!r}" + (f". Did you mean {meant!r}?" if meant else "")
+                f"{argument}: expected a name of the model's or a number from 0 to "
+                f"{len(names) - 1}, got {wanted!r}"
+                + (f". Did you mean {meant!r}?" if meant else "")
             )
     return tuple(sorted(chosen))
+
+
+def thresholds_of(
+    conf: Conf, names: tuple[str, ...], default: float
+) -> tuple[float, tuple[float, ...] | None]:
+    """The lowest threshold, and each class's if they differ. `default` is for want of OTHERS."""
+    if not isinstance(conf, Mapping):
+        return conf, None
+    own: dict[int, float] = {}
+    for wanted, value in conf.items():
+        check_share("conf", value)
+        for class_id in () if wanted == OTHERS else chosen_classes([wanted], names, "conf") or ():
+            if own.setdefault(class_id, value) != value:
+                raise FastdetError(f"conf: the class {names[class_id]!r} has two thresholds")
+    each = tuple(float(own.get(x, conf.get(OTHERS, default))) for x in range(len(names)))
+    return min(each), each if len(set(each)) > 1 else None
 
 
 def comparable(name: str) -> str:

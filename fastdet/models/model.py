@@ -50,6 +50,8 @@ class EvaluationSettings:
     datasets: tuple[str, ...] = ()
     tile: int | None = None
     reduce_jpeg: bool = False
+    agnostic: bool = False
+    class_conf: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
