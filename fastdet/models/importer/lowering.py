@@ -95,7 +95,7 @@ def _lower(model: Any, input_name: str, shape: tuple[int, int, int, int]) -> Low
     is_fp16 = any(x.data_type == TensorProto.FLOAT16 for x in weights.values())
     prober = Prober(builder := GraphBuilder(Shape(*shape[1:])), shape[0], opset, is_fp16)
     trunk, values = Trunk(prober), dict[str, Value]({"": None, input_name: Feature(IMAGE)})
-    for operator in _needed_for(tables[0], model.graph.node):
+    for operator in _needed_for(tables[0], _in_order(model.graph.node)):
         for name in (x for x in operator.input if x not in values):
             values[name] = in_fp32(numpy_helper.to_array(weights[name]))
         results = trunk.outputs_of(operator, [values[x] for x in operator.input])
@@ -106,6 +106,23 @@ def _lower(model: Any, input_name: str, shape: tuple[int, int, int, int]) -> Low
     tail = recognise_tail(prober, table, shape[2:])
     graph = fused(builder.graph(tail.heads, tail.gates))
     return Lowered(graph, tail, torch.from_numpy(table.values[:1]))
+
+
+def _in_order(operators: Any) -> list[Any]:
+    """Each operator after its sources. Converters to fp16 put the input's cast last in the file."""
+    waiting, ordered = {name: x for x in operators for name in x.output if name}, []
+
+    def take(name: str) -> None:
+        if (operator := waiting.get(name)) is not None:
+            for output in operator.output:
+                waiting.pop(output, None)
+            for source in operator.input:
+                take(source)
+            ordered.append(operator)
+
+    for name in [*waiting]:
+        take(name)
+    return ordered
 
 
 def _needed_for(output: str, operators: Any) -> list[Any]:

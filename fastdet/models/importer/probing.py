@@ -14,14 +14,14 @@ from fastdet.graph.nodes import Add, Join
 # could wait for a value that no probe has.
 _ON_VALUES = frozenset(
     """
-    Add Cast Concat Conv Div Exp Expand Flatten Gather GatherElements Identity MatMul Mod Mul Pow
-    ReduceMax ReduceSum Reshape ScatterND Sigmoid Slice Softmax SpaceToDepth Split Squeeze Sub Tile
-    TopK Transpose Unsqueeze
+    Add Cast CastLike Concat Conv Div Exp Expand Flatten Gather GatherElements GatherND Identity
+    MatMul Mod Mul Pow ReduceMax ReduceSum Reshape ScatterND Sigmoid Slice Softmax SpaceToDepth
+    Split Squeeze Sub Tile TopK Transpose Unsqueeze
     """.split()  # noqa: SIM905
 )
 _ON_CONSTANTS = _ON_VALUES | frozenset(
     """
-    And CastLike Ceil Constant ConstantOfShape Equal Floor Greater Less Max Min Neg Not Or Range
+    And Ceil Constant ConstantOfShape Equal Floor Greater Less Max Min Neg Not Or Range
     Reciprocal ReduceProd Shape Size Sqrt Where
     """.split()  # noqa: SIM905
 )
@@ -89,7 +89,7 @@ class Prober:
     def shape(self, value: Value) -> tuple[int, ...]:
         if isinstance(value, Feature):
             return self.batch, *self.builder.shapes[value.step]
-        return tuple(np.shape(self._array(value)))
+        return tuple(np.shape(self.array(value)))
 
     def agree(self, found: Any, expected: Any, scale: float = 1) -> bool:
         """Whether a probe's values are ours. `scale` is the size of the values that they mix."""
@@ -107,9 +107,9 @@ class Prober:
                 if isinstance(x, tuple)
             )
         )
-        if operator.op_type not in (_ON_VALUES if steps else _ON_CONSTANTS):
+        kind, arrays = operator.op_type, [self.array(x) for x in inputs]
+        if kind not in (_ON_VALUES if steps else _ON_CONSTANTS) and not _tests_signs(kind, arrays):
             raise NotLowered(f"fastdet has no node for its {describe(operator)}")
-        arrays = [self._array(x) for x in inputs]
         self._check(operator, arrays)
         try:
             with np.errstate(all="ignore"):
@@ -123,7 +123,7 @@ class Prober:
         results = [in_fp32(np.asarray(x)) for x in results]
         return [Probed(x, steps) if steps else x for x in results]
 
-    def _array(self, value: Value) -> Any:
+    def array(self, value: Value) -> Any:
         if isinstance(value, Feature):
             return self.made_up(value.step)
         return value.values if isinstance(value, Probed) else value
@@ -140,6 +140,13 @@ class Prober:
             size = (arrays[1].item() - arrays[0].item()) / (arrays[2].item() or 1)
         if size > _MOST_VALUES:
             raise NotLowered(f"its {describe(operator)} makes over {_MOST_VALUES:,} values")
+
+
+def _tests_signs(kind: str, arrays: list[Any]) -> bool:
+    """Whether it is a step of Python's `//` on indices, which exporters spell out by sign."""
+    if kind == "Less":
+        return arrays[0].dtype.kind == "i" and not arrays[1].any()
+    return kind in ("And", "Equal", "Not", "Xor") and arrays[0].dtype == bool
 
 
 def is_float_cast(operator: Any) -> bool:

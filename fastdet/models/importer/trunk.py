@@ -55,9 +55,11 @@ class Trunk:
         if kind == "Shape":
             lengths = self._prober.shape(inputs[0])[attributes.get("start") : attributes.get("end")]
             return [np.array(lengths, np.int64)]
-        is_float = inputs and (isinstance(x := inputs[0], Feature) or _is_fp32(x))
-        if kind == "Identity" or (is_float and is_float_cast(operator)):
+        are_floats = all(isinstance(x, Feature) or _is_fp32(x) for x in inputs)
+        if kind == "Identity" or (are_floats and (kind == "CastLike" or is_float_cast(operator))):
             return inputs[:1]
+        if kind == "CastLike":  # Only the type of its second input counts.
+            inputs = [inputs[0], np.empty(0, self._prober.array(inputs[1]).dtype)]
         if kind == "Split":
             attributes["num_outputs"] = len(operator.output)
         if kind in _READERS and any(isinstance(x, tuple) for x in inputs):
@@ -93,7 +95,7 @@ class Trunk:
 
     def _convolution(self, _: str, inputs: list[Value], attributes: dict[str, Any]) -> list[int]:
         x, kernel = inputs[0], _weights(inputs[1])
-        bias = torch.zeros(len(kernel), device="cpu") if inputs[2] is None else _weights(inputs[2])
+        bias = kernel.new_zeros(len(kernel)) if inputs[2] is None else _weights(inputs[2])
         window, groups = self._window(x, kernel.shape[2:], attributes), attributes.get("group", 1)
         _require(bias.shape == kernel.shape[:1] and groups > 0 and len(kernel) % groups == 0)
         conv = Convolution(kernel, bias, window, groups)
