@@ -10,10 +10,11 @@ from torch import Tensor, nn
 from fastdet.models.importer import NotLowered
 from fastdet.models.model import Model
 from fastdet.models.module.network import ModuleNetwork, copy_of, outputs_of
-from fastdet.models.module.tracing import lower_module
+from fastdet.models.module.tracing import trace_module
 from fastdet.models.names import Names, stored_names
 from fastdet.models.rows import Evidence, Stated, recognise
 from fastdet.models.rows.recognition import check_task, refuse_rect, trial_input
+from fastdet.models.rows.scaling import blobs
 from fastdet.options import Layout, Scaling
 from fastdet_kernels.errors import FastdetError
 
@@ -50,16 +51,16 @@ def load_module(
         stored_names(getattr(module, "names", None)), layouts=("end2end",) if is_end_to_end else (),
     )  # fmt: skip
     found = recognise(evidence, Stated(layout, names, normalise))
-    settled, evidence = (
-        Stated(None, names, found.layout.scaling),
-        replace(evidence, layouts=(found.name,)),
-    )
+    as_it_is = found.model(ModuleNetwork(own, shape, found.output, planar), planar)
+    settled = Stated(None, names, found.layout.scaling)
     try:
-        return lower_module(own, shape, found.output).model(evidence, settled, rect, True)
+        trace = trace_module(own, as_it_is.input.style.white * blobs(shape), found.output)
+        lowered = trace.lowered.model(replace(evidence, layouts=(found.name,)), settled, rect, True)
+        trace.check(as_it_is.decoder)
     except NotLowered as error:
-        refuse_rect(origin, rect, reason := str(error))
-    network = ModuleNetwork(own, shape, found.output, planar)
-    return replace(found.model(network, planar), not_lowered=f"PyTorch, because {reason}")
+        refuse_rect(origin, rect, str(error))
+        return replace(as_it_is, not_lowered=f"PyTorch, because {error}")
+    return lowered
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
