@@ -3,7 +3,6 @@
 import shlex
 from pathlib import Path
 
-import cv2
 import numpy as np
 import pytest
 import torch
@@ -11,16 +10,10 @@ import torch
 import fastdet
 from fastdet import FastdetError, ops
 from tests.compat.real_ultralytics import ABSENT, offline_ultralytics, seeded_yolo
+from tests.models.yolo_builders import scene
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 SIZE = 128, 160
-
-
-def scene(height, width):
-    coarse = np.random.default_rng(height).integers(0, 256, (9, 9, 3), np.uint8)
-    return cv2.resize(coarse, (width, height), interpolation=cv2.INTER_CUBIC)
-
-
 IMAGES = [scene(*size) for size in [(333, 701), (201, 150), (61, 97), SIZE]]
 
 
