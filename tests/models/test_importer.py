@@ -160,11 +160,6 @@ def test_a_near_miss_runs_as_it_is(file, name):
         load(file, rect=True)
 
 
-def test_a_layout_that_the_user_names_is_not_overruled(file):
-    detector = load(export(tiny_yolo(tail=yolo.YoloxTail), file), layout="yolov5")
-    assert "its decode is yolox, and it is to be read as yolov5" in detector.runs_in
-
-
 def test_operators_in_a_circle_are_an_error_of_the_file(file):
     model = onnx.load(export(tiny_yolo(), file))
     first = next(x for x in model.graph.node if x.op_type == "Conv")

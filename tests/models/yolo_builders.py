@@ -132,7 +132,7 @@ BLOCKS = {
 
 def cells_of(x):
     """[2, H, W]: each cell's column and row."""
-    rows, columns = (torch.arange(length, dtype=x.dtype) for length in x.shape[2:])
+    rows, columns = (torch.arange(length).to(x) for length in x.shape[2:])
     return torch.stack(torch.meshgrid(rows, columns, indexing="ij")[::-1])
 
 
@@ -159,7 +159,7 @@ class Yolov8Tail(nn.Module):
             sides, logits = x.flatten(2).split(self.widths, 1)
             if self.widths[0] > 4:
                 shares = sides.view(x.shape[0], 4, BINS, -1).transpose(1, 2).softmax(1)
-                steps = torch.arange(BINS, dtype=x.dtype).view(1, BINS, 1, 1)
+                steps = torch.arange(BINS).to(x).view(1, BINS, 1, 1)
                 sides = functional.conv2d(shares, steps)[:, 0]
             centres = cells_of(x).flatten(1) + self.middle
             corners = torch.cat([centres - sides[:, :2], centres + sides[:, 2:]], 1)
