@@ -1,1 +1,1 @@
-"""Benchmarks. `python -m bench` measures, and `python -m bench.report` makes the tables."""
+"""Benchmarks, for pytest-benchmark. README.md has the commands and the method."""

@@ -9,6 +9,7 @@ from collections import Counter
 from pathlib import Path
 from time import monotonic
 
+from bench.cases import OPTIONS
 from bench.machine import describe_run
 from bench.runner import StageRun
 from bench.stages import STAGES, reason_to_skip
@@ -27,7 +28,19 @@ def parse_arguments(words):
     add("-k", default="", metavar="WORDS", help="only the rows that match, as for pytest")
     add("--minutes", type=float, default=math.inf, help="stop the whole command after this long")
     add("--commit", help="the commit to record, in a copy without git")
+    for name, settings in OPTIONS.items():
+        add(f"--{name}", **settings)
     options = parser.parse_intermixed_args(words)
+    options.shapes = [
+        f"--{name}={'x'.join(map(str, value)) if name == 'size' else value}"
+        for name in OPTIONS
+        if (given := getattr(options, name)) is not None
+        for value in (given if name == "op" else [given])
+    ]
+    if options.shapes:
+        if set(options.stages) - {"kernels"}:
+            parser.error(f"{options.shapes[0]} is only for the stage kernels")
+        options.stages = ["kernels"]
     if unknown := [name for name in options.stages if name not in STAGES]:
         parser.error(f"no stage is called {unknown[0]!r}. Choose from: {', '.join(STAGES)}")
     return options
@@ -42,7 +55,7 @@ def run_stage(stage, options, store, scratch, deadline):
         store.put(stage.name, stage.name, SKIPPED if reason else NOT_REACHED, reason=reason)
         return [stage.name]
     print(f"{stage.name}:", flush=True)
-    row_ids = StageRun(stage, store, scratch, options.k).run(deadline)
+    row_ids = StageRun(stage, store, scratch, ["-k", options.k, *options.shapes]).run(deadline)
     store.run["seconds"][stage.name] = round(monotonic() - started)
     store.save()
     return row_ids

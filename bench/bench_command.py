@@ -7,52 +7,40 @@ from functools import partial
 
 import pytest
 
-from bench.inputs import TRAINED, photos
-from tests.paths import SHARED
+from bench.inputs import STREET, TRAINED, photos
 
 # A child's peak starts from its parent's size, so a small process stands between.
-PEAK = (
+_PEAK = (
     "import resource, subprocess, sys; subprocess.run(sys.argv[1:], check=True, stdout=-3); "
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 )
+CASES = "--help", "1 photo", "80 photos", "1 photo, compiling the kernels", "1,189 frames"
 
 
-def command(case, contender):
+def race_process(race, note, table, case, contender, words, rounds=1, environment=None):
+    """Time Python with these arguments. One more run first warms it up, and shows its memory."""
+    command = [sys.executable, *words]
+    kibibytes = subprocess.check_output([sys.executable, "-c", _PEAK, *command])
+    if sys.platform == "linux" and not environment:  # Other systems count in other units.
+        note(f"{table}, peak memory in MiB", case, contender, int(kibibytes) / 1024)
+    call = partial(subprocess.run, command, env=environment, check=True, capture_output=True)
+    race(table, case, contender, call, rounds=rounds, warm=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "contender"), [*((x, "fastdet") for x in CASES), ("1 photo", "import torch")]
+)
+def test_start_up(race, note, tmp_path, case, contender):
+    words, environment = ["-m", "fastdet", "--help"], None
     if contender != "fastdet":
-        return [sys.executable, "-c", contender]
-    if case == "--help":
-        return [sys.executable, "-m", "fastdet", "--help"]
-    sources = photos(80 if case == "80 photos" else 1)
-    sources = [SHARED / "data/videos/bottle-detection.mp4"] if "frames" in case else sources
-    return [sys.executable, "-m", "fastdet", "detect", *sources, "--model", TRAINED]
-
-
-@pytest.mark.parametrize(
-    ("case", "contender"),
-    [(x, "fastdet") for x in ("--help", "1 photo", "80 photos")] + [("1 photo", "import torch")],
-)
-def test_start_up(race, case, contender):
-    call = partial(subprocess.run, command(case, contender), check=True, capture_output=True)
-    race("fastdet detect", case, contender, call, rounds=3)
-
-
-def test_cold_start(race, tmp_path):
-    caches = (
-        dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path / x)) for x in "ab"
-    )
-    words = command("1 photo", "fastdet")
-
-    def call():
-        subprocess.run(words, check=True, capture_output=True, env=os.environ | next(caches))
-
-    race("fastdet detect", "1 photo, compiling the kernels", "fastdet", call, rounds=1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
-@pytest.mark.parametrize(
-    ("case", "contender"),
-    [("1 photo", "fastdet"), ("1 photo", "import torch"), ("1,189 frames", "fastdet")],
-)
-def test_peak_memory(race, case, contender):
-    kibibytes = subprocess.check_output([sys.executable, "-c", PEAK, *command(case, contender)])
-    race.measured("fastdet detect, peak memory in MiB", case, contender, int(kibibytes) / 1024)
+        words = ["-c", contender]
+    elif case != "--help":
+        sources = photos(80 if case == "80 photos" else 1)
+        sources = [STREET.with_name("bottle-detection.mp4")] if "frames" in case else sources
+        words = ["-m", "fastdet", "detect", *sources, "--model", TRAINED]
+    if "compiling" in case:
+        environment = os.environ | dict.fromkeys(
+            ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path)
+        )
+    rounds = 1 if "," in case else 3
+    race_process(race, note, "fastdet detect", case, contender, words, rounds, environment)

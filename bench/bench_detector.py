@@ -46,7 +46,7 @@ def test_detector(race, model_folder, name, count, contender):
     path = model_file(name, model_folder)
     entry = "detector", f"{name}, {count} image{'s' * (count > 1)}", contender
     if contender == "OpenCV DNN" and not opencv.READS_DARKNET:
-        return race.measured(*entry, None)
+        race(*entry, None)
     images, expected = images_and_our_scores(name, path, count)
     detector = load(path, cuda_graphs=False)
     if contender == "fastdet":
@@ -65,11 +65,11 @@ def test_detector(race, model_folder, name, count, contender):
         )
         scores = lambda found: found[:, 4]  # noqa: E731
     assert_best_scores_agree(expected, map(scores, detect(images)), 0.05)
-    race(*entry, partial(detect, images))
+    race(*entry, partial(detect, images), rounds=3 if name == "yolov3" and not ON_GPU else None)
 
 
 @pytest.mark.parametrize("contender", ["fastdet", "torchvision's SSD"])
-@pytest.mark.parametrize("count", [1, 8])
+@pytest.mark.parametrize("count", [1, 8 if ON_GPU else 2])
 def test_torchvision_ssd(race, tmp_path, count, contender):
     torch.manual_seed(0)
     options = {"weights": None, "weights_backbone": None, "num_classes": 21, "score_thresh": 0.25}
@@ -87,12 +87,18 @@ def test_torchvision_ssd(race, tmp_path, count, contender):
     assert_best_scores_agree(
         [x.scores for x in our_answer], [x["scores"] for x in their_answer], 0.02
     )
-    race("detector on tensors", f"ssd300_vgg16, list of {count}", contender, calls[contender])
+    race(
+        "detector on tensors",
+        f"ssd300_vgg16, list of {count}",
+        contender,
+        calls[contender],
+        rounds=None if ON_GPU else 3,
+    )
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the CPU's share is in the network table")
 @pytest.mark.parametrize("name", ["yolov3", "ssd300"])
-def test_share_of_convolutions(race, model_folder, name):
+def test_share_of_convolutions(note, model_folder, name):
     # A graph's kernels are not attributed to their ops.
     detector, images = load(model_file(name, model_folder), cuda_graphs=False), frames(32)
     detector(images)
@@ -102,6 +108,4 @@ def test_share_of_convolutions(race, model_folder, name):
     inside = sum(x.self_device_time_total for x in events if re.match("aten::.*conv", x.key))
     total = sum(x.self_device_time_total for x in events if x.device_type.name == "CUDA")
     assert 0 < inside < total
-    race.measured(
-        "GPU time in convolutions, in %", f"{name}, 32 images", "fastdet", 100 * inside / total
-    )
+    note("GPU time in convolutions, in %", f"{name}, 32 images", "fastdet", 100 * inside / total)

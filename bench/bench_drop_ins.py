@@ -49,7 +49,7 @@ def total_score(images, column=4):
 def test_non_max_suppression(duel, race, contender, layout, conf, batch):
     case = f"non_max_suppression, {layout}, conf {conf}, batch {batch}"
     if (ultralytics := real_non_max_suppression()) is None:
-        return race.measured("drop-ins", case, contender, None)
+        race("drop-ins", case, contender, None)
     rows = ops.yolo_decode(*yolo_heads("trained", batch), SIZE)
     table = torch.cat([rows[..., :4], rows[..., 5:] * rows[..., 4:5]], 2).mT.contiguous()
     if layout == "end to end":
@@ -97,7 +97,7 @@ def test_tutorial_network(duel, model_folder):
 
 @batches
 def test_accelerate(duel, batch):
-    locations, logits, spec = ssd_heads("ssd300_voc0712", 200, batch)
+    locations, logits, spec = ssd_heads("SSD300 VOC", 200, batch)
     model = detection.ssd300_vgg16(weights=None, weights_backbone=None, num_classes=21)
     flat = ssd.flatten(locations + logits, len(spec.priors))
     outputs = dict(zip(("bbox_regression", "cls_logits"), flat, strict=True))
@@ -128,7 +128,7 @@ def test_lufficc(duel, model_folder):
 def test_dnn(duel, race, contender, call):
     case, image = f"{call}, {TRAINED.stem}", cv2.imread(photos(1)[0])
     if not opencv.READS_DARKNET:
-        return race.measured("drop-ins", case, contender, None)
+        race("drop-ins", case, contender, None)
 
     def using(module):
         net = module.readNet(str(TRAINED), str(TRAINED.with_suffix(".weights")))

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fastdet
-from bench.inputs import TRAINED, photos
+from bench.inputs import TRAINED, need_reference_data
 from bench.large_photos import write_enlarged, write_mosaics
 from bench.peers.sliced import sahi_detect
 from bench.scratch import made_once
@@ -23,7 +23,7 @@ PLACEMENTS = range(100, 108)  # The rules that join tiles were chosen on seeds 0
 
 @pytest.fixture(scope="module")
 def detector():
-    photos(1)
+    need_reference_data()
     return fastdet.load(TRAINED)
 
 
@@ -32,7 +32,7 @@ def mosaics(model_folder):
     return made_once(model_folder, "mosaics.json", partial(write_mosaics, seed=PLACEMENTS[0]))
 
 
-def test_accuracy_of_tiles(race, detector, model_folder):
+def test_accuracy_of_tiles(note, detector, model_folder):
     """With 80 photos, a placement moves the score by a point or two, so several are averaged."""
     sahi, scores = sahi_detect(detector, TILE, detector.model.evaluation.conf), defaultdict(list)
     for seed in PLACEMENTS:
@@ -50,7 +50,7 @@ def test_accuracy_of_tiles(race, detector, model_folder):
     for name, combine in ("mean", mean), ("lowest", min), ("highest", max):
         case = f"16 MP mosaics, {name} of {len(PLACEMENTS)} placements"
         for contender, values in scores.items():
-            race.measured("tiles, in mAP50", case, contender, values[0] and combine(values))
+            note("tiles, in mAP50", case, contender, values[0] and combine(values))
 
 
 @pytest.mark.parametrize("contender", ["fastdet", "SAHI"])
@@ -58,13 +58,8 @@ def test_speed_of_tiles(race, detector, mosaics, contender):
     detect = partial(detector, tile=TILE)
     if contender == "SAHI" and not (detect := sahi_detect(detector, TILE, 0.25)):
         pytest.skip("SAHI is not installed")
-    race(
-        "tiles",
-        "a 16 MP JPEG file",
-        contender,
-        partial(detect, mosaics.with_name("0.jpg")),
-        rounds=5,
-    )
+    call = partial(detect, mosaics.with_name("0.jpg"))
+    race("tiles", "a 16 MP JPEG file", contender, call, rounds=5)
 
 
 @pytest.mark.parametrize("contender", ["fastdet", "the same tiles as a list"])
@@ -78,11 +73,11 @@ def test_cost_of_cutting_and_joining(race, detector, mosaics, contender):
 
 
 @pytest.mark.parametrize("contender", ["fastdet", "decoding in full"])
-def test_reduced_jpeg(race, detector, model_folder, contender):
+def test_reduced_jpeg(race, note, detector, model_folder, contender):
     data, reduces = made_once(model_folder, "enlarged.json", write_enlarged), contender == "fastdet"
     result = fastdet.evaluate(detector, data, images=data.parent, reduce_jpeg=reduces)
     for name, key in ("AP", "ap"), ("AP50", "ap50"):
         case = f"{name} of the COCO photos, enlarged eight times"
-        race.measured("reduced JPEG, in points", case, contender, 100 * result.metrics[key])
+        note("reduced JPEG, in points", case, contender, 100 * result.metrics[key])
     call = partial(detector, sorted(data.parent.glob("*.jpg"))[:16], reduce_jpeg=reduces)
     race("reduced JPEG", "16 files of about 18 MP", contender, call, rounds=5)

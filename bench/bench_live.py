@@ -36,17 +36,17 @@ def watched(folder, load, seconds):
     return 1000 * inference, np.array(rows[20:])
 
 
-def test_a_model_that_keeps_up(race, tmp_path):
+def test_a_model_that_keeps_up(note, tmp_path):
     inference, rows = watched(tmp_path, 0.4, 6)
-    entry = partial(race.measured, "delay of a camera's frames, in ms", "the model keeps up")
+    entry = partial(note, "delay of a camera's frames, in ms", "the model keeps up")
     entry("median", np.median(rows[:, 0]))
     entry("95th percentile", np.percentile(rows[:, 0], 95))
     entry("one inference", inference)
 
 
-def test_twice_the_models_capacity(race, tmp_path):
+def test_twice_the_models_capacity(note, tmp_path):
     tenths = np.array_split(watched(tmp_path, 2, SECONDS)[1], 10)
     for name, rows in ("first tenth", tenths[0]), ("last tenth", tenths[-1]):
         table = f"a camera at twice the model's capacity for {SECONDS:g} s"
-        race.measured(table, "median delay, in ms", name, np.median(rows[:, 0]))
-        race.measured(table, "peak memory, in MiB", name, rows[:, 1].max())
+        note(table, "median delay, in ms", name, np.median(rows[:, 0]))
+        note(table, "peak memory, in MiB", name, rows[:, 1].max())

@@ -27,10 +27,8 @@ def write_repeated(path, frames, times, size=FULL_HD):
     clip = path.with_stem("once")
     encode(clip, frames, size, FPS, g=str(GROUP))
     with av.open(clip) as first, av.open(path, "w") as long:
-        stream, duration = (
-            long.add_stream_from_template(first.streams[0]),
-            first.streams[0].duration,
-        )
+        stream = long.add_stream_from_template(first.streams[0])
+        duration = first.streams[0].duration
         for turn in range(times):
             with av.open(clip) as source:
                 for packet in filter(lambda packet: packet.size, source.demux()):
@@ -66,24 +64,25 @@ def noisy_camera(size):
         yield av.VideoFrame.from_ndarray(noisy.clip(0, 255).astype(np.uint8), "bgr24")
 
 
-def job(race, table, case, contender, path, out, *options, model=TRAINED, rounds=3):
+def job(race, table, case, contender, path, out, *options, model=TRAINED, rounds=2):
     """Times `fastdet detect` on one video. Returns the records."""
     call = partial(command, [path], out, *options, model=model)
-    race(table, case, contender, call, rounds=rounds)
+    call("--end", 1)
+    race(table, case, contender, call, rounds=rounds, warm=True)
     return list(read_records(out / f"{path.name}.jsonl"))
 
 
 @pytest.mark.parametrize("contender", [*SKIPPING, "decoding alone"])
-@pytest.mark.parametrize("size", [(640, 360), (1280, 720), FULL_HD], ids=str)
+@pytest.mark.parametrize("size", [(640, 360), FULL_HD], ids=str)
 @pytest.mark.parametrize("name", [TRAINED.stem, "yolov4-tiny"])
 def test_still_camera(race, model_folder, tmp_path, name, size, contender):
     write = partial(write_repeated, frames=noisy_camera(size), times=GROUPS // 5, size=size)
     path = made_once(model_folder, f"still-{size[1]}.mp4", write)
     row = "camera that is still nine tenths of the time", f"{name}, {size[1]}p, noisy", contender
     if contender not in SKIPPING:
-        return race(*row, partial(decode_only, [path]), rounds=3)
+        return race(*row, partial(decode_only, [path]), rounds=3, warm=True)
     model, options = model_file(name, model_folder), SKIPPING[contender]
-    records = job(race, *row, path, tmp_path, *options, model=model, rounds=3 if options else 2)
+    records = job(race, *row, path, tmp_path, *options, model=model, rounds=3 if options else 1)
     assert not any("still" in x for x in records if x["frame"] % CAMERA_FRAMES in VISIT)
 
 
@@ -98,10 +97,7 @@ def test_busy_camera(race, model_folder, tmp_path, contender):
 @pytest.mark.parametrize(("contender", "workers"), [("fastdet", 4), ("one decoder", 1)])
 def test_one_long_video(race, model_folder, tmp_path, contender, workers):
     write = partial(write_repeated, frames=noisy_camera(FULL_HD), times=GROUPS // 3)
-    path, options = (
-        made_once(model_folder, "day.mp4", write),
-        ("--skip-still", "--workers", workers),
-    )
-    case = "1080p, --skip-still, four decoders"
+    path, case = made_once(model_folder, "day.mp4", write), "1080p, --skip-still, four decoders"
+    options = "--skip-still", "--workers", workers
     records = job(race, "one long video", case, contender, path, tmp_path, *options)
     assert [x["frame"] for x in records] == list(range(GROUPS // 3 * CAMERA_FRAMES))

@@ -10,7 +10,7 @@ import torch
 
 import fastdet
 from bench.checks import share_matched
-from bench.inputs import DEVICE, STREET, TRAINED, photos
+from bench.inputs import DEVICE, STREET, TRAINED, need_reference_data
 from fastdet.options import DEFAULT_CONF
 
 ON_GPU = DEVICE.type == "cuda"
@@ -28,7 +28,7 @@ def run_fastdet(*words):
 
 def detect(out, *options):
     """The main job's records."""
-    photos(0)
+    need_reference_data()
     run_fastdet("detect", STREET, "--model", TRAINED, "--out", out, *options)
     return list(map(json.loads, (out / f"{STREET.name}.jsonl").read_text().splitlines()))
 
@@ -46,26 +46,26 @@ def test_doctor(capsys):
 
 
 @pytest.mark.parametrize("precision", ["fp16", "fp32"] if ON_GPU else ["fp32"])
-def test_the_detections_are_the_cpus(race, tmp_path, cpu_records, precision):
+def test_the_detections_are_the_cpus(note, tmp_path, cpu_records, precision):
     is_default, started = precision == ("fp16" if ON_GPU else "fp32"), perf_counter()
     records = detect(tmp_path, *([] if is_default else ["--precision", precision]))
-    race.measured(TABLE, f"{precision}: seconds", "fastdet", perf_counter() - started)
+    note(TABLE, f"{precision}: seconds", "fastdet", perf_counter() - started)
     assert [(x["frame"], x["time"]) for x in records] == [
         (x["frame"], x["time"]) for x in cpu_records
     ]
     *closeness, least_share = TOLERANCES[precision]
     share = share_matched(records, cpu_records, DEFAULT_CONF, *closeness)
-    race.measured(TABLE, f"{precision}: % of detections as on the CPU", "fastdet", 100 * share)
+    note(TABLE, f"{precision}: % of detections as on the CPU", "fastdet", 100 * share)
     assert share >= least_share
 
 
-def test_a_gpu_uses_triton_and_replays_a_graph(race, tmp_path, monkeypatch):
+def test_a_gpu_uses_triton_and_replays_a_graph(note, tmp_path, monkeypatch):
     from bench.videos import command  # Importing these needs PyAV, which doctor's row does not.
     from fastdet.detector import Detector
     from fastdet.ops.backends import uses_triton
     from fastdet_kernels import cpu
 
-    photos(0)
+    need_reference_data()
     detectors, initialise = [], Detector.__init__
 
     def noting(detector, *arguments, **options):
@@ -80,19 +80,19 @@ def test_a_gpu_uses_triton_and_replays_a_graph(race, tmp_path, monkeypatch):
     frames = len((tmp_path / f"{STREET.name}.jsonl").read_text().splitlines())
     batches = -(-frames // detector.batch_size)
     assert uses_triton(detector.backend, detector.device) == ON_GPU, output
-    race.measured(TABLE, "batches", "fastdet", batches)
-    race.measured(TABLE, "batches replayed from a CUDA graph", "fastdet", detector.graph_replays)
+    note(TABLE, "batches", "fastdet", batches)
+    note(TABLE, "batches replayed from a CUDA graph", "fastdet", detector.graph_replays)
     # The first batch records the graph.
     assert detector.graph_replays >= batches - 1 if ON_GPU else not detector.graph_replays, output
 
 
 @pytest.mark.skipif(not ON_GPU, reason="cuDNN is tuned only on a GPU")
 @pytest.mark.parametrize("tuned", [False, True])
-def test_what_tuning_cudnn_costs_and_gains(race, tuned):
-    photos(0)
+def test_what_tuning_cudnn_costs_and_gains(note, tuned):
+    need_reference_data()
     detector, contender = fastdet.load(TRAINED), "fastdet" if tuned else "fastdet, untuned"
     with torch.backends.cudnn.flags(enabled=True, deterministic=not tuned):
         for case in "seconds of a first job", "seconds of a second job":
             started = perf_counter()
             assert len(list(detector.video(STREET))) == 795
-            race.measured(TABLE, case, contender, perf_counter() - started)
+            note(TABLE, case, contender, perf_counter() - started)

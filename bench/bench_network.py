@@ -1,104 +1,125 @@
-"""On a CPU: fastdet's whole call, from image to detections, against its peers' networks alone.
-
-For a list, the report takes the better of each peer's two ways to run it.
-"""
+"""On a CPU: fastdet's whole call, from image to detections, against its peers' networks alone."""
 
 from functools import lru_cache, partial
+from itertools import cycle
 
 import cv2
 import pytest
 import torch
 
 import fastdet
-from bench.inputs import DEVICE
-from bench.models import images_for, model_file
+from bench.inputs import DEVICE, network_input
+from bench.models import ONNX_MODELS, frames, images_for, model_file
 from bench.peers import runtimes
-from fastdet.media.images import as_picture
-from fastdet.options import DetectOptions
+from bench.scratch import made_once
+from tests.compat.real_ultralytics import offline_ultralytics
 
 pytestmark = pytest.mark.skipif(DEVICE.type != "cpu", reason="these runtimes race on a CPU")
 
-# The model, its input's (height, width) if not its own, and the length of a list.
-CASES = {
-    "yolov3": ("yolov3", None, 2),
-    "yolov4": ("yolov4", None, 2),
-    "yolov3-tiny": ("yolov3-tiny", None, 8),
-    "yolov4-tiny": ("yolov4-tiny", None, 8),
-    "ssd300": ("ssd300", None, 2),
-    "yolo-fastest-1.1-xl": ("yolo-fastest-1.1-xl", None, 16),
-    "untuned yolov3 at 224x384": ("yolov3", (224, 384), 2),
-    "untuned yolov4-tiny at 352x640": ("yolov4-tiny", (352, 640), 8),
-    "untuned yolov7-tiny": ("yolov7-tiny", None, 8),
-    "untuned yolo-fastest-1.1 at 256x448": ("yolo-fastest-1.1", (256, 448), 16),
+# The model, its input's (height, width) if not its own, and the length of a list if one is timed.
+CASES = {name: (name, None, 8 * (name in ("yolov8n", "yolov8s"))) for name in ONNX_MODELS}
+CASES |= {name: (name, None, 2) for name in ("yolov3", "yolov4", "ssd300")}
+CASES |= {name: (name, None, 8) for name in ("yolov3-tiny", "yolov4-tiny", "yolo-fastest-1.1-xl")}
+CASES |= {
+    "untuned yolov4-tiny at 352x640": ("yolov4-tiny", (352, 640), 0),
+    "untuned yolov7-tiny": ("yolov7-tiny", None, 0),
+    "untuned yolo-fastest-1.1 at 256x448": ("yolo-fastest-1.1", (256, 448), 0),
 }
-PEERS = {"OpenVINO": runtimes.openvino, "ncnn": runtimes.ncnn}
+CONTENDERS = ["fastdet fp32", "fastdet int16", "ONNX Runtime fp32"]
+CONTENDERS += ["OpenVINO fp32", "OpenVINO default", "OpenVINO int8", "ncnn fp32"]
+# By precision: the RMS error of the heads, and the error of the best score.
+TOLERANCES = {
+    "fp32": (0.001, 0.002),
+    "int16": (0.03, 0.02),
+    "default": (0.3, 0.1),
+    "int8": (1, 0.2),
+}
 THREADS = sorted({1, torch.get_num_threads()})
 ROWS = [
-    pytest.param(case, threads, count, contender, id=f"{case}-{threads}-{count}-{contender}")
-    for case, (*_, length) in CASES.items()
+    (case, threads, count, contender)
+    for case, (name, _, length) in CASES.items()
     for threads in THREADS
-    for count in (1, length)
-    for contender in ["fastdet", *PEERS, *(f"{x}: streams" for x in PEERS if count > 1 < threads)]
+    for count in (1, length if threads > 1 or name == "yolov8n" else 0)
+    for contender in CONTENDERS
+    if count and not (name in ONNX_MODELS and "ncnn" in contender)
 ]
 
 
-@pytest.fixture
-def use_threads():
-    def use_threads(count):
-        torch.set_num_threads(count)
-        cv2.setNumThreads(count)
-
-    before = torch.get_num_threads()
-    yield use_threads
-    use_threads(before)
+@lru_cache(maxsize=2)
+def loaded(path, size, precision):
+    return fastdet.load(path, size=size, precision=precision, rect=False)
 
 
 @lru_cache(maxsize=1)
 def prepared(case, folder):
-    """The detector, a list of images, the network's input for them, and the first one's heads."""
-    name, size, length = CASES[case]
-    detector, images = fastdet.load(model_file(name, folder), size=size), images_for(name, length)
-    predictor = detector.predictor(DetectOptions())
-    batch = predictor.batch([predictor.stage(as_picture(x, "bgr")) for x in images]).pixels()
-    return detector, images, batch, detector.model.network(batch[:1])
+    """The model's file, eight images, the network's input for them, and the first one's heads."""
+    name, size, _ = CASES[case]
+    path, images = model_file(name, folder), images_for(name, 8)
+    batch = network_input(detector := loaded(path, size, "fp32"), images)
+    return path, images, batch, detector.model.network(batch[:1])
 
 
-def assert_agree(heads, expected, tolerance):
-    for head, right in zip(heads, expected, strict=True):
-        assert (torch.as_tensor(head)[:1].float() - right).square().mean().sqrt() < tolerance
+def best_score(table):
+    """In the output of an ONNX file: YOLOv8's, an end-to-end one, or one with objectness."""
+    if table.shape[1] < table.shape[2]:
+        return table[0, 4:].max()
+    return (table[0, :, 4] * (table[0, :, 5:].amax(1) if table.shape[2] > 6 else 1)).max()
 
 
-@pytest.mark.parametrize(("case", "threads", "count", "contender"), ROWS)
-def test_network(race, model_folder, use_threads, case, threads, count, contender):
-    detector, images, batch, expected = prepared(case, model_folder)
-    use_threads(threads)
-    runtime, _, streams = contender.partition(":")
-    label = f"{case}, {threads} thread{'s' * (threads > 1)}, {count} image{'s' * (count > 1)}"
+@pytest.mark.parametrize(("case", "threads", "count", "contender"), ROWS, indirect=["threads"])
+def test_network(race, model_folder, case, threads, count, contender):
+    path, images, batch, expected = prepared(case, model_folder)
+    (name, size, _), (runtime, _, precision) = CASES[case], contender.rpartition(" ")
+    model, call = loaded(path, size, "fp32").model, None
     if runtime == "fastdet":
-        call, heads = partial(detector, images[:count]), detector.on_heads(batch[:1], list)
+        # The work on a model's boxes depends on the picture, so single ones take turns.
+        detector, turns = loaded(path, size, precision), cycle(images)
+        call = partial(detector, images[:count]) if count > 1 else lambda: detector(next(turns))
+    elif runtime == "ncnn":
+        call = runtimes.ncnn(model.network, batch[:count], model_folder / f"{case}.param")
     else:
-        network, path = detector.model.network, model_folder / case
-        if not (call := PEERS[runtime](network, batch[:count], bool(streams), path)):
-            return race.measured("network, in frames a second", label, contender, None)
-        heads = call()
-    assert_agree(heads, expected, 0.001)
-    race("network", label, contender, call, frames=count)
+        if name not in ONNX_MODELS:
+            path = made_once(model_folder, f"{case}.onnx", partial(runtimes.export, model.network))
+        if runtime == "OpenVINO":
+            call = runtimes.openvino(precision, path, batch[:count], batch[:2], model_folder)
+        else:
+            call = runtimes.onnx_runtime(path, batch[:count])
+    outputs = call and (detector.on_heads(batch[:1], list) if runtime == "fastdet" else call())
+    if call and name in ONNX_MODELS and runtime != "fastdet":
+        rows = model.decoder.decode(expected, model.input.size, "auto")
+        error = best_score(torch.as_tensor(outputs[0])) - (rows[..., 4:5] * rows[..., 5:]).max()
+        print("ERR", case, contender, error)
+        assert abs(error) < TOLERANCES[precision][1]
+    elif call:
+        for head, right in zip(outputs, expected, strict=True):
+            print("ERR", case, contender, (torch.as_tensor(head) - right).square().mean().sqrt())
+            assert (torch.as_tensor(head) - right).square().mean().sqrt() < TOLERANCES[precision][0]
+    table = (
+        f"network, {threads} thread{'s' * (threads > 1)}, {'lists' if count > 1 else 'one image'}"
+    )
+    slow = (
+        {"rounds": 3, "warm": runtime != "fastdet"}
+        if case in ("yolov3", "yolov4", "ssd300")
+        else {}
+    )
+    race(table, case, runtimes.with_precision(contender), call, frames=count, **slow)
 
 
-@pytest.mark.parametrize("contender", ["fastdet", "fastdet in fp32", "OpenVINO"])
-@pytest.mark.parametrize("case", ["yolov3", "yolov4-tiny", "yolo-fastest-1.1-xl"])
-def test_network_in_bf16(race, model_folder, case, contender):
-    if not torch.cpu._is_avx512_bf16_supported():
-        pytest.skip("this CPU has no bf16")
-    detector, images, batch, expected = prepared(case, model_folder)
-    network, entry = detector.model.network, ("network with bf16", f"{case}, 1 image", contender)
-    if contender == "fastdet":
-        detector = fastdet.load(model_file(case, model_folder), precision="bf16")
-    if "fastdet" in contender:
-        call, heads = partial(detector, images[0]), detector.on_heads(batch[:1], list)
-    elif call := runtimes.openvino(network, batch[:1], False, model_folder / case, "bf16"):
-        heads = call()
-    else:
-        return race.measured(*entry, None)
-    assert_agree(heads, expected, 0.3)
-    race(*entry, call)
+@pytest.mark.parametrize("contender", ["fastdet fp32", "fastdet int16", "Ultralytics fp32"])
+@pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
+def test_a_1080p_picture(race, model_folder, name, contender):
+    """Both pad it to 384x640, and use every core. Ultralytics runs the file in ONNX Runtime."""
+    path, picture = (
+        model_file(f"{name}-dynamic", model_folder),
+        cv2.resize(*frames(1), (1920, 1080)),
+    )
+    entry, (program, precision) = ("a 1080p picture", name, contender), contender.split()
+    detector = fastdet.load(path, precision=precision)
+    if program == "fastdet":
+        return race(*entry, partial(detector, picture))
+    expected = detector(picture).scores.max()
+    with offline_ultralytics() as ultralytics:
+        predict = ultralytics.YOLO(path, task="detect").predict
+        call = partial(predict, picture, conf=0.25, iou=0.45, device="cpu", verbose=False)
+        assert call()[0].boxes.conf.max().item() == pytest.approx(expected, abs=0.02)
+        race(*entry, call)

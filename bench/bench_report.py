@@ -3,13 +3,11 @@
 import random
 import subprocess
 import sys
-from functools import partial
 from itertools import compress
 
 import pytest
 
-from bench.bench_command import PEAK
-from bench.scratch import made_once
+from bench.bench_command import race_process
 from tests.report.browser import in_page, needs_chromium
 from tests.report.results import box, write_records
 
@@ -35,27 +33,15 @@ def write_archive(records, videos, rate, chance, folder):
         write_records(folder / f"camera-{number}.mp4.jsonl", frames(), rate)
 
 
-def command(model_folder, case):
-    write = partial(write_archive, 10**6, *ARCHIVES[case])
-    folder = made_once(model_folder, f"records of {case}", write)
-    return [sys.executable, "-m", "fastdet", "report", folder, "--no-thumbnails"]
-
-
 @pytest.mark.parametrize("case", ARCHIVES)
-def test_a_million_records(race, model_folder, case):
-    call = partial(subprocess.run, command(model_folder, case), check=True, capture_output=True)
-    race("fastdet report, a million records", case, "fastdet", call, rounds=1)
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's count of resident memory")
-@pytest.mark.parametrize("case", ARCHIVES)
-def test_peak_memory(race, model_folder, case):
-    kibibytes = subprocess.check_output([sys.executable, "-c", PEAK, *command(model_folder, case)])
-    race.measured("fastdet report, peak memory in MiB", case, "fastdet", int(kibibytes) / 1024)
+def test_a_million_records(race, note, tmp_path, case):
+    write_archive(10**6, *ARCHIVES[case], tmp_path)
+    words = ["-m", "fastdet", "report", tmp_path, "--no-thumbnails"]
+    race_process(race, note, "fastdet report, a million records", case, "fastdet", words)
 
 
 @needs_chromium
-def test_the_page(race, tmp_path):
+def test_the_page(note, tmp_path):
     write_archive(28_500, 10, 0.5, 0.25, tmp_path)
     words = [sys.executable, "-m", "fastdet", "report", tmp_path]
     page = subprocess.check_output(words, text=True, stderr=subprocess.DEVNULL).strip()
@@ -67,4 +53,4 @@ def test_the_page(race, tmp_path):
     count, *milliseconds = in_page(page, script)
     assert count >= 10_000
     for case, value in zip(("opening", "a filter"), milliseconds, strict=True):
-        race.measured("The report's page, 10,000 events, in ms", case, "fastdet", value)
+        note("The report's page, 10,000 events, in ms", case, "fastdet", value)

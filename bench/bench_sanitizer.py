@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from bench.inputs import DEVICE, photos
+from bench.inputs import DEVICE, need_reference_data
 from bench.workloads import WORKLOADS
 from tests.paths import ROOT
 
@@ -59,7 +59,7 @@ def test_a_planted_fault_is_found():
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_clean(model_folder, tool, workload):
     if workload == "video":
-        photos(0)
+        need_reference_data()
     done = sanitize(tool, "bench.workloads", workload, model_folder)
     assert done.returncode == 0, done.stdout
     assert "SUMMARY: 0 " in done.stdout, done.stdout

@@ -27,5 +27,5 @@ def save_chart(title, speed_ups, path):
         axes.set_yticks(range(len(speed_ups)), list(speed_ups))
         axes.invert_yaxis()
         axes.axvline(1, color="black", linewidth=0.8)
-        figure.legend(loc="outside lower center", ncols=len(peers), frameon=False)
+        figure.legend(loc="outside lower center", ncols=min(3, len(peers)), frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})

@@ -12,10 +12,13 @@ def in_own_thread(function, *arguments):
 
 
 def assert_agree(ours, theirs):
-    """Two collections of detections. Rounding may tip a few across a threshold."""
+    """Two collections of detections. Rounding may tip a few across a threshold.
+
+    Returns how many we found.
+    """
     ours, theirs = set(ours), set(theirs)
-    assert ours
     assert len(ours & theirs) >= 0.99 * len(ours | theirs)
+    return len(ours)
 
 
 def listed(results):

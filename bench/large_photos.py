@@ -21,10 +21,8 @@ def write_enlarged(path, times=8):
     (folder, source), rng = _coco(), np.random.default_rng(0)
     grain = rng.normal(0, 4, (640 * times, 640 * times, 1)).round().astype(np.int16)
     for photo in source["images"]:
-        height, width = photo["height"], photo["width"] = (
-            photo["height"] * times,
-            photo["width"] * times,
-        )
+        height, width = photo["height"] * times, photo["width"] * times
+        photo.update(height=height, width=width)
         pixels = cv2.imread(folder / photo["file_name"])
         pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC)
         noisy = (pixels + grain[:height, :width]).clip(0, 255).astype(np.uint8)

@@ -1,20 +1,25 @@
 """Whole models for the races: trained ones where they are at hand, and otherwise seeded ones."""
 
 import math
+import runpy
 import shutil
+from contextlib import ExitStack
 
 import cv2
 import numpy as np
+import onnx
+import pytest
 import torch
 
 import fastdet
-from bench.inputs import TRAINED, photos
+from bench.inputs import TRAINED, need_reference_data, photos
 from bench.scratch import made_once
-from fastdet import catalogue
+from fastdet import catalogue, ops
 from fastdet.graph.nodes import Convolution
 from fastdet.graph.program import IMAGE
 from fastdet.models.darknet import darknet_graph, read_architecture
 from fastdet.models.darknet.weights import stored_convolutions
+from tests.compat.real_ultralytics import ABSENT, offline_ultralytics, seeded_yolo
 from tests.models.builders import HEADER
 from tests.models.ssd_builders import ssd_state
 from tests.ops.inputs import seeded
@@ -22,6 +27,14 @@ from tests.paths import SHARED
 
 _ROWS_THAT_PASS = 0.009  # On objectness at 0.25, as for a trained model.
 _CANDIDATES = 30  # For an image, likewise.
+_CELLS_THAT_PASS = 0.006  # In an anchor-free model, likewise.
+_TRAINED_ONNX = {
+    "yolov8n": "yolov8n-int8",
+    "yolo11n-320": "yolo11n-320-int8",
+    "yolov5n": "yolov5n-fp16",
+    "yolox-nano": "yolox-nano",
+}
+ONNX_MODELS = "yolov8n", "yolov8s", "yolo11n", "yolo11n-320", "yolo26n", "yolov5n", "yolox-nano"
 
 
 def frames(count):
@@ -35,18 +48,51 @@ def frames(count):
 
 
 def images_for(name, count):
-    return list(map(cv2.imread, photos(count))) if "fastest" in name else frames(count)
+    trained = "fastest" in name or name in _TRAINED_ONNX
+    return list(map(cv2.imread, photos(count))) if trained else frames(count)
 
 
 def model_file(name, folder):
-    if "fastest" in name:
-        photos(0)
-        return TRAINED.with_name(f"{name}.cfg")
-    if name == "yolov7-tiny":
-        photos(0)  # Its cfg is in the reference data too.
+    if "fastest" in name or name in (*_TRAINED_ONNX, "yolov8n-int8", "yolov7-tiny"):
+        need_reference_data()
+    if "fastest" in name or name == "yolov8n-int8":
+        return TRAINED.with_name(f"{name}.cfg" if "fastest" in name else f"{name}.onnx")
+    if name in _TRAINED_ONNX:
+        return made_once(folder, f"{name}.onnx", _write_in_fp32)
+    if name in ONNX_MODELS or name.endswith("-dynamic"):
+        return made_once(folder, f"{name}.onnx", _write_seeded_export)
     if name == "ssd300":
         return made_once(folder, f"{name}.pth", _write_ssd)
     return made_once(folder, f"{name}.cfg", _write_darknet)
+
+
+def _write_in_fp32(path):
+    in_fp32 = runpy.run_path(SHARED / "tools/onnx_edits.py")["in_fp32"]
+    onnx.save(in_fp32(TRAINED.with_name(f"{_TRAINED_ONNX[path.stem]}.onnx")), path)
+
+
+def _write_seeded_export(path):
+    """Boxes are computed only where a score passes, so as many must pass as in a trained model."""
+
+    def shift_scores(conv, inputs, logits):
+        conv.bias += math.log(1 / 3) - logits.amax(1).quantile(1 - _CELLS_THAT_PASS)
+
+    name, dynamic, _ = path.stem.partition("-dynamic")
+    pictures, style = [torch.from_numpy(x) for x in frames(4)], ops.InputStyle("centre", 114)
+    size = (384, 640) if dynamic else (640, 640)
+    batch = ops.preprocess(pictures, size, letterbox=True, color="bgr", style=style)
+    with offline_ultralytics() as ultralytics:
+        if not ultralytics:
+            pytest.skip(ABSENT)
+        yolo = seeded_yolo(ultralytics, name, batch)
+        with ExitStack() as hooks, torch.no_grad():
+            for part in yolo.model.modules():
+                if getattr(part, "out_channels", 0) == 80 and part.bias is not None:
+                    hooks.enter_context(part.register_forward_hook(shift_scores))
+            yolo.model.train()(batch)
+        yolo.save(path.with_suffix(".pt"))  # The export goes beside it.
+        options = {"imgsz": 640, "dynamic": bool(dynamic), "simplify": False, "device": "cpu"}
+        ultralytics.YOLO(path.with_suffix(".pt")).export(format="onnx", **options)
 
 
 def _sample(size):

@@ -5,11 +5,14 @@ from collections import Counter, defaultdict
 from pathlib import Path
 
 from bench import store
-from bench.clock import number_text, shown_value
+from bench.figures import number_text, shown_value, traffic_text
 from bench.store import NOT_REACHED, PASSED, SKIPPED
 
 _RATE = ", in frames a second"
-_CHARTED = ("detector", f"network{_RATE}", "yolo_detect", "ssd_detect")
+_OURS = "fastdet", "fastdet fp32", "fastdet int16"
+# The tables that get a chart, each with the end of its file's name. Older results have "network".
+_CHARTS = {name: name for name in ("detector", "yolo_detect", "ssd_detect")}
+_CHARTS |= dict.fromkeys((f"network{_RATE}", f"network, 1 thread, one image{_RATE}"), "network")
 
 
 def merged(paths):
@@ -33,7 +36,7 @@ def merged(paths):
 
 
 def write(runs, rows, path):
-    lines, (tables, incomplete) = list(_heading(runs, rows)), _figures(rows)
+    lines, (tables, incomplete, traffic) = list(_heading(runs, rows)), _figures(rows)
     for title, cases in tables.items():
         columns = list(dict.fromkeys(name for figures in cases.values() for name in figures))
         speed_ups = {case: _speed_ups(title, figures) for case, figures in cases.items()}
@@ -44,6 +47,9 @@ def write(runs, rows, path):
                 for name in columns
             )
             table.append([case, *cells])
+        if title in traffic:
+            last = ["fastdet's bytes a second", "---:", *(traffic[title].get(x, "") for x in cases)]
+            table = [[*row, cell] for row, cell in zip(table, last, strict=True)]
         lines += ["", f"## {title}", "", *(f"| {' | '.join(row)} |" for row in table)]
         if any(key[0] == title for key in incomplete):
             lines += ["", "† A variant of this contender has no figure, and might be faster."]
@@ -62,7 +68,8 @@ def _heading(runs, rows):
     yield f"# Results on {last['gpu'] or last['cpu']}"
     yield ""
     yield "Written by `python -m bench.report`. Times are medians in milliseconds. In brackets is"
-    yield "fastdet's speed over that column's, so above 1× fastdet is ahead."
+    yield "fastdet's speed over that column's, so above 1× fastdet is ahead. Of two figures, the"
+    yield "first is for fastdet in fp32 and the second for int16."
     yield ""
     yield "- Date: " + each(lambda run: run["date"][:10])
     yield "- Commit: " + each(lambda run: f"{run['commit'] or 'unknown'} (source {run['source']})")
@@ -79,7 +86,7 @@ def _heading(runs, rows):
 
 
 def _figures(rows):
-    """Values by table, case and contender, and the keys of those that lack a variant.
+    """Values by table, case and contender; the keys of those that lack a variant; our traffic.
 
     Of a contender's variants, which are named "contender: variant", the best counts.
     """
@@ -90,6 +97,7 @@ def _figures(rows):
 
     lacking = {without_variant(x) for x, row in rows.items() if row["outcome"] != PASSED}
     tables, incomplete = defaultdict(lambda: defaultdict(dict)), set()
+    traffic = defaultdict(dict)
     for row_id, row in rows.items():
         for figure in row.get("figures", ()):
             title, case = figure["table"] + _RATE * ("frames" in figure), figure["case"]
@@ -99,38 +107,36 @@ def _figures(rows):
             values[name] = (max if "frames" in figure else min)(known, default=None)
             if variant and without_variant(row_id) in lacking:
                 incomplete.add((title, case, name))
-    return tables, incomplete
+            if name == "fastdet" and "share_of_copy" in figure:
+                traffic[title][case] = traffic_text(figure)
+    return tables, incomplete, traffic
 
 
 def _speed_ups(title, figures):
-    ours, is_rate = figures.get("fastdet"), title.endswith(_RATE)
+    """For each other contender: fastdet's speed over its speed, in each of our precisions."""
+    ours, is_rate = [figures[x] for x in _OURS if figures.get(x)], title.endswith(_RATE)
     if not ours or (" in " in title and not is_rate):
         return {}
-    peers = {name: x for name, x in figures.items() if x and name != "fastdet"}
-    return {name: ours / x if is_rate else x / ours for name, x in peers.items()}
+    peers = {name: x for name, x in figures.items() if x and name not in _OURS}
+    return {name: [y / x if is_rate else x / y for y in ours] for name, x in peers.items()}
 
 
 def _cell(figures, speed_ups, name):
-    if name not in figures:
-        return ""
-    text = number_text(figures[name])
-    if name not in speed_ups:
-        return text
-    return f"{text} ({speed_ups[name]:,.{1 if speed_ups[name] >= 3 else 2}f}×)"
+    ratios = ", ".join(f"{x:,.{1 if x >= 3 else 2}f}×" for x in speed_ups.get(name, ()))
+    return number_text(figures[name]) + f" ({ratios})" * bool(ratios) if name in figures else ""
 
 
 def _chart(title, speed_ups, path):
     """Saves the table's chart, if it has one, and returns the lines that show it."""
-    peers = {k: {n: x for n, x in v.items() if "fastdet" not in n} for k, v in speed_ups.items()}
-    if title not in _CHARTED or not any(peers.values()):
+    peers = {k: {n: x[0] for n, x in v.items() if "fastdet" not in n} for k, v in speed_ups.items()}
+    if not (name := _CHARTS.get(title)) or not any(peers.values()):
         return []
-    name = title.removesuffix(_RATE)
     try:
         from bench.chart import save_chart
     except ImportError as error:
         print(f"No chart for {name}: {error}")
         return []
-    save_chart(name, peers, chart := path.with_name(f"{path.stem}-{name}.svg"))
+    save_chart(title.removesuffix(_RATE), peers, chart := path.with_name(f"{path.stem}-{name}.svg"))
     return ["", f"![The speed-ups of this table]({chart.name})"]
 
 

@@ -14,7 +14,7 @@ from math import inf
 from multiprocessing import Pipe
 from time import monotonic
 
-from bench.clock import figure_text
+from bench.figures import figure_text
 from bench.stages import EMULATOR
 from bench.store import CRASHED, FAILED, HUNG, NOT_REACHED, PASSED, SKIPPED, is_test
 from tests.paths import ROOT
@@ -35,8 +35,9 @@ def environment():
 class StageRun:
     """One pass over the rows of a stage that have not yet passed."""
 
-    def __init__(self, stage, store, scratch, keywords="", root=ROOT):
-        self._stage, self._store, self._keywords, self._root = stage, store, keywords, root
+    def __init__(self, stage, store, scratch, words=(), root=ROOT):
+        """`words` are further options for pytest."""
+        self._stage, self._store, self._words, self._root = stage, store, words, root
         self._environment = environment() | {"FASTDET_BENCH_SCRATCH": str(scratch)}
         self._processes = 1
         if stage.parallel:
@@ -87,7 +88,9 @@ class StageRun:
         stage, (pipe, far_end) = self._stage, Pipe()
         command = [
             *[EMULATOR] * stage.emulated,
-            sys.executable, "-m", "pytest", *self._paths(), *stage.options, "-k", self._keywords,
+            sys.executable, "-m", "pytest", *self._paths(), *stage.options,
+            "-p", "pytest_benchmark.plugin", "--benchmark-min-rounds=3",
+            f"--benchmark-max-time={0.25 if self._store.run['gpu'] else 0.4}", *self._words,
             *(f"--ignore={row_id}" for row_id in self._tried.copy() if not is_test(row_id)),
             "-p", "bench.worker", f"--runner-fd={far_end.fileno()}", "-p", "no:cacheprovider",
             "--continue-on-collection-errors", "-q", "--no-summary", "--tb=short", "--color=no",

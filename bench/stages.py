@@ -37,17 +37,14 @@ def _files(names):
 _LISTED = [
     Stage("job", _files("main_job")),
     Stage("tests", ("tests",), ("-m", "gpu"), row_seconds=180, parallel=True, checks_gpu=True),
-    Stage(
-        "kernels", _files("yolo_detect ssd_detect nms yolo_decode ssd_decode padded_nms preprocess")
-    ),
-    Stage("anchor-free", _files("anchor_free_detect")),
+    Stage("kernels", _files("ops")),
     Stage("detectors", _files("detector"), compile_seconds=330, row_seconds=150, isolated=True),
-    Stage("video", _files("video onnx live")),
+    Stage("video", _files("video live")),
     Stage("archives", _files("long_video")),
     Stage("sanitizer", _files("sanitizer"), row_seconds=200, parallel=True, checks_gpu=True),
-    Stage("networks", _files("network"), isolated=True),
+    Stage("networks", _files("network")),
     Stage("drop-ins", _files("drop_ins"), isolated=True),
-    Stage("emulator", _files("host counts"), ("-p", "ptx_emulator"), emulated=True),
+    Stage("emulator", _files("emulator"), ("-p", "ptx_emulator"), emulated=True),
 ]
 _UNLISTED = {f"bench/{path.name}" for path in ROOT.glob("bench/bench_*.py")}.difference(
     *(stage.paths for stage in _LISTED)

@@ -9,13 +9,13 @@ from itertools import islice
 import av
 from typer.testing import CliRunner
 
-from bench.inputs import STREET, TRAINED, photos
+from bench.inputs import STREET, TRAINED, need_reference_data
 from fastdet.cli import app
 from fastdet.streams.pipeline import decoder_threads, default_workers
 
 
 def street_frames(count):
-    photos(0)  # Skips the row where the reference data is absent.
+    need_reference_data()
     with av.open(STREET) as source:
         yield from islice(source.decode(video=0), count)
 

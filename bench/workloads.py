@@ -10,18 +10,15 @@ from pathlib import Path
 import torch
 
 import fastdet
+from bench import inputs
 from bench.inputs import DEVICE, SIZE, STREET, TRAINED, nms_input, ssd_heads, yolo_heads
 from fastdet import ops
 from fastdet.ops.backends import uses_triton
 
 
 def yolo(_):
-    for scene, conf, max_det in (
-        ("typical", 0.25, 1000),
-        ("typical", 0.001, 300),
-        ("crowded", 0.25, 1000),
-    ):
-        heads, spec = yolo_heads(scene, 2)
+    for scene, conf in ("typical", 0.25), ("typical", 0.001), ("crowded", 0.25):
+        (heads, spec), max_det = yolo_heads(scene, 2), 300 if conf < 0.25 else 1000
         ops.yolo_detect(heads, spec, SIZE, ops.NmsSettings(max_det=max_det, conf=conf))
     for layout in torch.channels_last, torch.contiguous_format:
         rows = ops.yolo_decode([x.contiguous(memory_format=layout) for x in heads], spec, SIZE)
@@ -29,12 +26,22 @@ def yolo(_):
 
 
 def ssd(_):
-    heads = ssd_heads("ssd300_voc0712", 5000, 2)
+    heads = ssd_heads("SSD300 VOC", 5000, 2)
     boxes, scores = ops.ssd_decode(*heads)
     for top_k in None, 20:
         rules = ops.NmsSettings(max_det=200, conf=0.01, top_k_per_class=top_k)
         ops.ssd_detect(*heads, rules)
         ops.padded_nms(boxes, scores[..., 1:], rules)
+
+
+def anchor_free(_):
+    boxes, logits, spec = inputs.anchor_free_heads(2)
+    yolox = ops.AnchorFreeSpec(spec.strides, spec.num_classes, 1, "yolox")
+    raw, objectness = [x[:, 4:8] for x in boxes], [x.amax(1, keepdim=True) for x in logits]
+    for conf in 0.25, 0.001:
+        rules = ops.NmsSettings(max_det=300, conf=conf, multi_label=conf < 0.25)
+        ops.anchor_free_detect(boxes, logits, spec, (640, 640), rules)
+        ops.anchor_free_detect(raw, logits, yolox, (640, 640), rules, objectness=objectness)
 
 
 def nms(_):
@@ -55,7 +62,7 @@ def video(_):
     list(fastdet.load(TRAINED, cuda_graphs=False).video(STREET, end=0.5, batch_size=3))
 
 
-WORKLOADS = {"yolo": yolo, "ssd": ssd, "nms": nms, "video": video}
+WORKLOADS = {"yolo": yolo, "ssd": ssd, "anchor-free": anchor_free, "nms": nms, "video": video}
 WORKLOADS |= {name: partial(detector, name) for name in ("yolov4-tiny", "ssd300")}
 
 if __name__ == "__main__":

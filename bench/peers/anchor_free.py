@@ -22,11 +22,10 @@ class Decoder(torch.nn.Module):
 
     def corners(self, raw, constants):
         """[..., 4 * bins, N] to [..., N, 4]."""
-        weights = raw.float().unflatten(-2, (4, len(self.bins))).softmax(-2)
-        distances, (centre, step) = (self.bins @ weights).mT, constants.split(2, 1)
-        return torch.cat(
-            [centre - distances[..., :2] * step, centre + distances[..., 2:] * step], -1
-        )
+        raw, (centre, step) = raw.float(), constants.split(2, 1)
+        if len(self.bins) > 1:
+            raw = self.bins @ raw.unflatten(-2, (4, len(self.bins))).softmax(-2)
+        return torch.cat([centre - raw.mT[..., :2] * step, centre + raw.mT[..., 2:] * step], -1)
 
     def forward(self, heads):
         boxes, logits = (

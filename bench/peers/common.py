@@ -33,17 +33,17 @@ def _once_per_batch(select, num_classes, heads, rules):
 
 
 def names(eager_variant, device):
-    """The usual pipeline, and the tuned ones of which the report takes the fastest."""
+    """The usual pipeline, and the tuned ones with NMS by image or by batch. The fastest counts."""
     contenders = ["usual PyTorch"]
     for way in (eager_variant, "compiled") if device.type == "cuda" else (eager_variant,):
         marks = [pytest.mark.compiles] * (way == "compiled")
-        for nms in ("NMS per image", "one NMS"):
+        for nms in ("by image", "by batch"):
             contenders.append(pytest.param(f"best PyTorch: {way}, {nms}", marks=marks))
     return contenders
 
 
 def with_nms(name, select, num_classes, heads, rules):
-    if "one NMS" in name:
+    if "by batch" in name:
         return partial(_once_per_batch, select, num_classes, heads, rules)
     return partial(_per_image, select, heads, rules)
 
@@ -70,8 +70,3 @@ def recorded(function):
         return outputs
 
     return replay
-
-
-def copy_of_as_many_bytes(*read_and_written):
-    moved = sum(tensor.nbytes for tensor in read_and_written)
-    return torch.ones(moved // 8, device=read_and_written[0].device).clone

@@ -24,12 +24,7 @@ def write(graph, path):
     def add(kind, inputs, settings="", values=(), outputs=None):
         outputs = outputs or [f"blob{len(lines)}"]
         names = " ".join([*inputs, *outputs])
-        lines.append(
-            (
-                f"{kind} layer{len(lines)} {len(inputs)} {len(outputs)} {names} {settings}",
-                len(outputs),
-            )
-        )
+        lines.append(f"{kind} layer{len(lines)} {len(inputs)} {len(outputs)} {names} {settings}")
         weights.extend(x.flatten().numpy().tobytes() for x in values)
         return outputs[0]
 
@@ -50,9 +45,9 @@ def write(graph, path):
         share(index, _layer(add, node, [read(x) for x in sources], graph.channels[index]))
     for number, head in enumerate(graph.heads):
         add("Noop", [read(head)], outputs=[f"head{number}"])
-    header = ["7767517", f"{len(lines)} {sum(count for _, count in lines)}"]
+    header = ["7767517", f"{len(lines)} {sum(int(line.split()[3]) for line in lines)}"]
     path.with_suffix(".bin").write_bytes(b"".join(weights))
-    path.write_text("\n".join([*header, *(line for line, _ in lines), ""]))
+    path.write_text("\n".join([*header, *lines, ""]))
 
 
 def _layer(add, node, inputs, width):

@@ -1,11 +1,12 @@
 """Other CPU runtimes on the same network, with as many threads as PyTorch has.
 
-Each takes a batch and gives a call that returns the first image's heads, or None where it is not
-installed. With `streams`, each thread takes images of its own, one at a time.
+Each takes an ONNX file and a batch. It gives a call that returns the first image's outputs, or
+None where it is not installed. In a batch of several, each thread takes images of its own, which
+is these runtimes' fastest way.
 """
 
 import warnings
-from functools import lru_cache
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -16,40 +17,84 @@ from fastdet.models.export import GraphModule
 from fastdet_kernels.cpu.threads import in_parallel
 
 
-def _exported(network, size, path):
-    def export(path):
-        with warnings.catch_warnings(action="ignore"):  # The older exporter is ten times as fast.
-            torch.onnx.export(
-                GraphModule(network), (torch.zeros(1, 3, *size),), path, dynamo=False,
-                opset_version=17, input_names=["image"], dynamic_axes={"image": {0: "batch"}},
-            )  # fmt: skip
-
-    return str(made_once(path.parent, f"{path.name}.onnx", export))
+def export(network, path):
+    """One of fastdet's graphs as an ONNX file that returns the raw heads."""
+    with warnings.catch_warnings(action="ignore"):  # The older exporter is ten times as fast.
+        example = torch.zeros(1, *network.input)
+        torch.onnx.export(GraphModule(network), (example,), path, dynamo=False, opset_version=17)
 
 
-def openvino(network, batch, streams, path, precision="fp32"):
+def _images(batch):
+    return [image.contiguous().numpy() for image in batch.split(1)]
+
+
+def _threads(batch):
+    """How many images run at once, and the threads of each."""
+    return (torch.get_num_threads(), 1) if len(batch) > 1 else (1, torch.get_num_threads())
+
+
+def onnx_runtime(path, batch):
+    if not find_spec("onnxruntime"):
+        return None
+    import onnxruntime
+
+    options, images = onnxruntime.SessionOptions(), _images(batch)
+    at_once, options.intra_op_num_threads = _threads(batch)
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    name = session.get_inputs()[0].name
+    return lambda: in_parallel(lambda x: session.run(None, {name: x}), images, at_once)[0]
+
+
+def _openvino_core():
     # With its telemetry package, importing OpenVINO reports to its makers.
-    if not (find_spec("openvino") and find_spec("onnx")) or find_spec("openvino_telemetry"):
+    if not find_spec("openvino") or find_spec("openvino_telemetry"):
         return None
     import openvino
 
-    core, threads = openvino.Core(), torch.get_num_threads()
-    model = core.read_model(_exported(network, batch.shape[2:], path))
-    parts = [x.contiguous().numpy() for x in (batch.split(1) if streams else [batch])]
-    model.reshape(list(parts[0].shape))
-    settings = {
-        "INFERENCE_PRECISION_HINT": {"fp32": "f32", "bf16": "bf16"}[precision],
-        "INFERENCE_NUM_THREADS": threads,
-        "NUM_STREAMS": str(threads if streams else 1),
-    }
-    compiled = core.compile_model(model, "CPU", settings)
-    requests = [compiled.create_infer_request() for _ in parts]
+    return openvino.Core()
+
+
+def with_precision(contender):
+    """A contender's name in a table, where OpenVINO's default says what it is on this CPU."""
+    if contender != "OpenVINO default" or not (core := _openvino_core()):
+        return contender
+    precision = core.get_property("CPU", "INFERENCE_PRECISION_HINT").get_type_name()
+    return f"{contender} ({precision.replace('f32', 'fp32')})"
+
+
+def _quantise(source, batch, path):
+    """NNCF's int8. As its users do, this leaves out the decode, whose scores it would wipe out."""
+    import nncf
+    import openvino
+
+    model, feeding = _openvino_core().read_model(source), set()
+    for node in reversed(model.get_ordered_ops()):
+        if node.get_type_name() == "Convolution" or node.get_name() in feeding:
+            feeding |= {node.get_name(), *(x.get_node().get_name() for x in node.input_values())}
+    decode = [x.get_friendly_name() for x in model.get_ops() if x.get_name() not in feeding]
+    scope, samples = nncf.IgnoredScope(decode, validate=False), nncf.Dataset(_images(batch))
+    mixed = nncf.QuantizationPreset.MIXED
+    quantised = nncf.quantize(model, samples, preset=mixed, ignored_scope=scope)
+    openvino.save_model(quantised, path, compress_to_fp16=False)
+
+
+def openvino(precision, path, batch, samples, folder):
+    """`precision` is fp32, default or int8. The `samples` calibrate int8, which `folder` keeps."""
+    if not (core := _openvino_core()) or (precision == "int8" and not find_spec("nncf")):
+        return None
+    if precision == "int8":
+        path = made_once(folder, f"{path.stem}.xml", partial(_quantise, path, samples))
+    streams, _ = _threads(batch)
+    settings = {"INFERENCE_NUM_THREADS": torch.get_num_threads(), "NUM_STREAMS": str(streams)}
+    settings |= {"INFERENCE_PRECISION_HINT": "f32"} if precision == "fp32" else {}
+    compiled, images = core.compile_model(path, "CPU", settings), _images(batch)
+    requests = [compiled.create_infer_request() for _ in images]
 
     def run():
-        if not streams:
-            return requests[0].infer(parts[0], share_inputs=True, share_outputs=True).to_tuple()
-        for request, part in zip(requests, parts, strict=True):
-            request.start_async(part, share_inputs=True)
+        if len(images) == 1:
+            return requests[0].infer(images[0], share_inputs=True, share_outputs=True).to_tuple()
+        for request, image in zip(requests, images, strict=True):
+            request.start_async(image, share_inputs=True)
         for request in requests:
             request.wait()
         return [x.data for x in requests[0].output_tensors]
@@ -57,31 +102,22 @@ def openvino(network, batch, streams, path, precision="fp32"):
     return run
 
 
-def ncnn(network, batch, streams, path):
+def ncnn(network, batch, path):
+    """It takes the graph itself, and writes its files at `path`."""
     if not find_spec("ncnn"):
         return None
     import ncnn
 
-    threads = torch.get_num_threads()
-    files = made_once(path.parent, f"{path.name}.param", lambda x: ncnn_files.write(network, x))
-    net = _ncnn_net(files, 1 if streams else threads)
-    images = [ncnn.Mat(x).clone() for x in batch.contiguous().numpy()]
+    files, net = made_once(path.parent, path.name, partial(ncnn_files.write, network)), ncnn.Net()
+    (at_once, net.opt.num_threads), net.opt.use_vulkan_compute = _threads(batch), False
+    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
+        setattr(net.opt, f"use_{option}", False)
+    assert net.load_param(str(files)) == net.load_model(str(files.with_suffix(".bin"))) == 0
+    images = [ncnn.Mat(x[0]).clone() for x in _images(batch)]
 
     def heads_of(image):
         extractor = net.create_extractor()
         extractor.input("image", image)
         return [extractor.extract(f"head{n}")[1] for n in range(len(network.heads))]
 
-    return lambda: [x.numpy()[None] for x in in_parallel(heads_of, images, threads * streams)[0]]
-
-
-@lru_cache(maxsize=2)
-def _ncnn_net(files, threads):
-    import ncnn
-
-    net = ncnn.Net()
-    net.opt.num_threads, net.opt.use_vulkan_compute = threads, False
-    for option in ("fp16_packed", "fp16_storage", "fp16_arithmetic", "bf16_storage"):
-        setattr(net.opt, f"use_{option}", False)
-    assert net.load_param(str(files)) == net.load_model(str(files.with_suffix(".bin"))) == 0
-    return net
+    return lambda: [x.numpy()[None] for x in in_parallel(heads_of, images, at_once)[0]]

@@ -61,16 +61,19 @@ def _compiled_decoder(priors, heads):
     return in_cuda_graph(lambda heads: decode(priors, heads), (*heads, priors))
 
 
-def pipeline(name, heads, priors, num_classes, rules):
+def pipeline(name, heads, priors, rules):
+    if name == "torchvision's SSD":
+        return _torchvision_pipeline(heads, priors, rules)
     if name == "usual PyTorch":
         return partial(usual, priors, heads, rules)
     select = partial(_select_sparse, priors)
     if "compiled" in name:
         select = partial(select_dense, _compiled_decoder(priors, tuple(heads)))
+    num_classes = 4 * heads[-1].shape[1] // heads[len(heads) // 2 - 1].shape[1]
     return with_nms(name, select, num_classes, heads, rules)
 
 
-def torchvision_pipeline(heads, priors, rules):
+def _torchvision_pipeline(heads, priors, rules):
     """Its SSD's own method, which clips, keeps each class's best 400, and returns dicts."""
     model = SimpleNamespace(
         box_coder=BoxCoder(weights=(10.0, 10.0, 5.0, 5.0)),

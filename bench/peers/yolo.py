@@ -2,6 +2,7 @@
 
 from functools import lru_cache, partial
 
+import pytest
 import torch
 
 from bench.peers.common import in_cuda_graph, suppress, with_nms
@@ -12,7 +13,9 @@ class Decoder(torch.nn.Module):
 
     def __init__(self, heads, spec, size):
         super().__init__()
-        self.fields, constants = spec.fields, []
+        if spec.kind not in ("yolo", "new_coords"):
+            pytest.skip(f"the PyTorch peers do not read {spec.kind} heads")
+        self.fields, self.activated, constants = spec.fields, spec.format.activated, []
         for raw, head in zip(heads, spec.heads, strict=True):
             height, width = raw.shape[2:]
             y, x, anchor = torch.cartesian_prod(
@@ -29,11 +32,15 @@ class Decoder(torch.nn.Module):
     def rows(self, head):
         return head.permute(0, 2, 3, 1).reshape(len(head), -1, self.fields)
 
+    def squash(self, raw):
+        return raw if self.activated else raw.sigmoid()
+
     def decode(self, raw, constants):
         raw = raw.float()
-        squashed = raw.sigmoid()
+        squashed = self.squash(raw)
         centre = constants[:, :2] + squashed[..., :2] * constants[:, 2:4]
-        half = raw[..., 2:4].exp() * constants[:, 4:]
+        growth = (2 * raw[..., 2:4]) ** 2 if self.activated else raw[..., 2:4].exp()
+        half = growth * constants[:, 4:]
         return torch.cat([centre - half, centre + half], -1), squashed[..., 4], squashed[..., 5:]
 
     def forward(self, heads):
@@ -69,7 +76,7 @@ def _select_sparse(decoder, heads, conf):
     """Decode only the rows that pass on objectness."""
     parts, first_row = [], 0
     for raw in map(decoder.rows, heads):
-        images, rows = (raw[..., 4].float().sigmoid() > conf).nonzero(as_tuple=True)
+        images, rows = (decoder.squash(raw[..., 4].float()) > conf).nonzero(as_tuple=True)
         parts.append((images, rows + first_row, raw[images, rows]))
         first_row += raw.shape[1]
     images, rows, raw = map(torch.cat, zip(*parts, strict=True))

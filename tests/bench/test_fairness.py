@@ -13,7 +13,7 @@ def test_the_pytorch_peers_find_the_same_without_our_convolution(tmp_path, monke
     (expected,) = detector(images)
     monkeypatch.setattr("fastdet.graph.nodes.convolve", None)
     usual = pytorch.usual(detector.model, detector.device)
-    for peer in usual, pytorch.best(detector, 1, "one NMS"):
+    for peer in usual, pytorch.best(detector, 1, "by batch"):
         assert peer(images)[0][:, 4].tolist() == pytest.approx(expected.scores.tolist(), abs=1e-4)
     assert len(expected) == 1
     with pytest.raises(TypeError):  # The model's own network is as it was.

@@ -3,7 +3,6 @@ import sys
 import pytest
 
 from bench import report
-from bench.clock import time_calls
 from bench.store import Store
 
 RUN = {"gpu": "Toy GPU", "cpu": "Toy", "threads": 2, "source": "abc", "commit": "1a2b"}
@@ -52,11 +51,3 @@ def test_files_of_different_cards_are_refused(tmp_path):
     files = [saved(tmp_path / x, {"fastdet": 0.002}, RUN | {"gpu": x}) for x in ("H100", "H200")]
     with pytest.raises(SystemExit, match="different hardware"):
         report.main(files)
-
-
-@pytest.mark.parametrize(("rounds", "expected"), [(None, (3, 4)), (1, (1, 2)), (5, (5, 6))])
-def test_the_median_leaves_out_the_warm_up(monkeypatch, rounds, expected):
-    now, durations = [0], iter([900, 2, 4, 6, 8, 700])
-    monkeypatch.setattr("bench.clock.perf_counter", lambda: now[-1])
-    times = time_calls(lambda: now.append(now[-1] + next(durations)), 10, 1, rounds)
-    assert (times["rounds"], times["seconds"]) == expected

@@ -38,7 +38,7 @@ def toy(tmp_path):
         for path, source in zip(paths, sources, strict=True):
             (tmp_path / path).write_text(HEADER + textwrap.dedent(source))
         stage, store = Stage("toy", tuple(paths), **settings), Store(tmp_path / "out", run)
-        StageRun(stage, store, tmp_path, keywords, root=tmp_path).run(math.inf)
+        StageRun(stage, store, tmp_path, ["-k", keywords], root=tmp_path).run(math.inf)
         rows = json.loads(store.path.read_text())["rows"]
         return {row_id.rpartition("::test_")[2]: row for row_id, row in rows.items()}
 

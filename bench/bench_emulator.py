@@ -1,18 +1,21 @@
-"""What the compiled kernels do, counted in the PTX emulator. These are not times."""
+"""The GPU code in the PTX emulator: counts of its work, and the host's time, never a GPU's."""
 
+import ctypes
 from functools import partial
 
 import pytest
 import torch
 
-from bench.inputs import SIZE, nms_input, ssd_heads, yolo_heads
+from bench.inputs import SIZE, SSD_CONFIGS, nms_input, ssd_heads, yolo_heads
 from fastdet import ops
 from tests.ops.inputs import relayout
 
 emulator = pytest.importorskip("ptx_emulator")
 detection = pytest.importorskip("fastdet_kernels.gpu.detection")
+plans = pytest.importorskip("fastdet_kernels.gpu.plans")
 
 SECTOR_BYTES = 32
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for two of `mallopt`'s settings.
 RULES = partial(ops.NmsSettings, max_det=1000)
 SCENES = [(x, conf) for x in ("typical", "trained") for conf in (0.25, 0.001)] + [("crowded", 0.25)]
 
@@ -26,7 +29,7 @@ def counted(call):
 
 @pytest.mark.parametrize("batch", [1, 32])
 @pytest.mark.parametrize(("scene", "conf"), SCENES)
-def test_the_panels_reach_every_candidate_that_matters(race, scene, conf, batch):
+def test_the_panels_reach_every_candidate_that_matters(note, scene, conf, batch):
     heads, spec = yolo_heads(scene, batch)
     rules, rows = RULES(conf=conf), ops.yolo_decode(heads, spec, SIZE)
     found, scores = ops.yolo_detect(heads, spec, SIZE, rules), rows[..., 4:5] * rows[..., 5:]
@@ -36,14 +39,14 @@ def test_the_panels_reach_every_candidate_that_matters(race, scene, conf, batch)
     reached = sum(detection.panels_for(batch, rules.max_det, scores[0].numel())[-1])
     alone = (needed > reached) | ((scores > conf).sum((1, 2)) > detection.FEWEST_KEYS)
     entry = "suppression, in candidates and images", f"{scene}, batch {batch}, conf {conf}"
-    race.measured(*entry, "most candidates needed", needed.max())
-    race.measured(*entry, "candidates in the panels", reached)
-    race.measured(*entry, "images finished by one program", alone.sum())
+    note(*entry, "most candidates needed", needed.max())
+    note(*entry, "candidates in the panels", reached)
+    note(*entry, "images finished by one program", alone.sum())
     assert not alone.any()
 
 
 @pytest.mark.parametrize("case", ["nms, 100", "nms, 1000", "nms, 10000", "typical", "crowded"])
-def test_work_in_series(race, case):
+def test_work_in_series(note, case):
     if case.startswith("nms"):
         call = partial(ops.nms, *nms_input(int(case.split()[1]), "dense")[:2], 0.45)
     else:
@@ -53,14 +56,14 @@ def test_work_in_series(race, case):
         case = f"yolo_detect, {case}, conf {conf}"
     _, launches = counted(call)
     entry = "one image, in counts along each launch's longest warp", case
-    race.measured(*entry, "launches", len(launches))
-    race.measured(*entry, "instructions", sum(x["longest_warp"] for x in launches))
-    race.measured(*entry, "barriers", sum(x["most_barriers"] for x in launches))
+    note(*entry, "launches", len(launches))
+    note(*entry, "instructions", sum(x["longest_warp"] for x in launches))
+    note(*entry, "barriers", sum(x["most_barriers"] for x in launches))
 
 
 @pytest.mark.parametrize("layout", ["channels_last", "padded channels", "nchw"])
-@pytest.mark.parametrize("model", ["YOLOv3-608", "ssd300_voc0712", "ssd512_coco_trainval35k"])
-def test_sectors_of_a_dense_decode(race, model, layout):
+@pytest.mark.parametrize("model", ["YOLOv3-608", *SSD_CONFIGS])
+def test_sectors_of_a_dense_decode(note, model, layout):
     def placed(heads):
         return [relayout(x.to(torch.float16).contiguous(), layout) for x in heads]
 
@@ -77,4 +80,35 @@ def test_sectors_of_a_dense_decode(race, model, layout):
     asked = [SECTOR_BYTES * counts[name] for name in ("sectors_read", "sectors_written")]
     needed = [sum(x.nbytes for x in tensors) for tensors in (read, written)]
     for name, part in ("read", slice(1)), ("written", slice(1, 2)), ("both", slice(2)):
-        race.measured(entry, f"{model}, {layout}", name, sum(asked[part]) / sum(needed[part]))
+        note(entry, f"{model}, {layout}", name, sum(asked[part]) / sum(needed[part]))
+
+
+@pytest.fixture
+def idle_driver(monkeypatch):
+    """It runs no kernel. Like a GPU's allocator, it neither fills new memory nor gives any back."""
+    monkeypatch.setattr(torch, "empty", emulator.empty)
+    ctypes.CDLL(None).mallopt(_TRIM_THRESHOLD, 2**30)
+    ctypes.CDLL(None).mallopt(_MMAP_THRESHOLD, 2**25)
+    monkeypatch.setattr(emulator.nv.CudaLauncher, "__call__", emulator.call)
+    plans.forget_plans()  # A plan keeps the launcher that it first ran with.
+    emulator.lib.emu_mode(0, 0)
+    yield
+    emulator.lib.emu_mode(1, 1)
+    plans.forget_plans()
+
+
+@pytest.mark.parametrize(
+    ("op", "size"),
+    [(op, batch) for op in ("yolo_detect", "ssd_detect", "yolo_decode") for batch in (1, 8)]
+    + [("nms", count) for count in (100, 1000, 100_000)],
+)
+def test_host_time(race, idle_driver, op, size):
+    if op == "nms":
+        given = *nms_input(size, "dense")[:2], 0.45
+    elif op == "ssd_detect":
+        given = *ssd_heads("SSD300 VOC", 200, size), RULES(max_det=200, conf=0.01)
+    else:
+        given = *yolo_heads("typical", size), SIZE, *[RULES()] * (op == "yolo_detect")
+    case = f"nms, {size:,} boxes" if op == "nms" else f"{op}, batch {size}"
+    call = partial(getattr(ops, op), *given, backend="triton")
+    race("host time of a Triton op", case, "fastdet", call)
