@@ -22,9 +22,7 @@ def parse_arguments(words):
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     add = parser.add_argument
     add("stages", nargs="*", metavar="STAGE", help=f"by default all of: {', '.join(STAGES)}")
-    add(
-        "--out", type=Path, default="build/bench", help="for results.json and log.txt (%(default)s)"
-    )
+    add("--out", type=Path, default="build/bench", help="the results' folder (%(default)s)")
     add("-k", default="", metavar="WORDS", help="only the rows that match, as for pytest")
     add("--minutes", type=float, default=math.inf, help="stop the whole command after this long")
     add("--commit", help="the commit to record, in a copy without git")

@@ -39,8 +39,7 @@ def test_start_up(race, note, tmp_path, case, contender):
         sources = [STREET.with_name("bottle-detection.mp4")] if "frames" in case else sources
         words = ["-m", "fastdet", "detect", *sources, "--model", TRAINED]
     if "compiling" in case:
-        environment = os.environ | dict.fromkeys(
-            ("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path)
-        )
+        caches = dict.fromkeys(("NUMBA_CACHE_DIR", "TRITON_CACHE_DIR"), str(tmp_path))
+        environment = os.environ | caches
     rounds = 1 if "," in case else 3
     race_process(race, note, "fastdet detect", case, contender, words, rounds, environment)

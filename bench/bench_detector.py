@@ -3,16 +3,14 @@
 import re
 from functools import lru_cache, partial
 
-import numpy as np
 import pytest
 import torch
-import torchvision
 
 import fastdet
 from bench.checks import in_own_thread
 from bench.inputs import DEVICE
 from bench.models import frames, images_for, model_file
-from bench.peers import opencv, pytorch
+from bench.peers import pytorch, runtimes
 from bench.peers.common import names
 
 ON_GPU = DEVICE.type == "cuda"
@@ -45,55 +43,21 @@ def test_detector(race, model_folder, name, count, contender):
     count = count if ON_GPU else min(count, 2 if name == "yolov3" else 8)
     path = model_file(name, model_folder)
     entry = "detector", f"{name}, {count} image{'s' * (count > 1)}", contender
-    if contender == "OpenCV DNN" and not opencv.READS_DARKNET:
-        race(*entry, None)
     images, expected = images_and_our_scores(name, path, count)
     detector = load(path, cuda_graphs=False)
     if contender == "fastdet":
         detect = fastdet.load(path)
         scores = lambda found: found.scores  # noqa: E731
     elif contender == "OpenCV DNN":
-        model = opencv.detection_model(path, detector.size)
+        model = runtimes.opencv_model(path, detector.size) or race(*entry, None)
         detect = lambda images: [model.detect(x, 0.25, 0.45) for x in images]  # noqa: E731
         scores = lambda found: found[1]  # noqa: E731
     else:
-        usual = contender == "usual PyTorch"
-        detect = (
-            pytorch.usual(detector.model, DEVICE)
-            if usual
-            else pytorch.best(detector, count, contender)
-        )
+        best = partial(pytorch.best, detector, count, contender)
+        detect = pytorch.usual(detector.model, DEVICE) if "usual" in contender else best()
         scores = lambda found: found[:, 4]  # noqa: E731
     assert_best_scores_agree(expected, map(scores, detect(images)), 0.05)
     race(*entry, partial(detect, images), rounds=3 if name == "yolov3" and not ON_GPU else None)
-
-
-@pytest.mark.parametrize("contender", ["fastdet", "torchvision's SSD"])
-@pytest.mark.parametrize("count", [1, 8 if ON_GPU else 2])
-def test_torchvision_ssd(race, tmp_path, count, contender):
-    torch.manual_seed(0)
-    options = {"weights": None, "weights_backbone": None, "num_classes": 21, "score_thresh": 0.25}
-    theirs = torchvision.models.detection.ssd300_vgg16(**options).eval().requires_grad_(False)
-    for head in theirs.head.classification_head.module_list:
-        head.weight /= 6  # Untrained logits are so wide that every prior would pass.
-    torch.save(theirs.state_dict(), tmp_path / "ssd.pth")
-    ours, theirs = fastdet.load(tmp_path / "ssd.pth", device=DEVICE), theirs.to(DEVICE)
-    images = list(torch.from_numpy(np.stack(frames(count))).permute(0, 3, 1, 2).to(DEVICE))
-    calls = {
-        "fastdet": partial(ours, images, max_det=200),
-        "torchvision's SSD": lambda: theirs([image / 255 for image in images]),
-    }
-    our_answer, their_answer = map(in_own_thread, calls.values())
-    assert_best_scores_agree(
-        [x.scores for x in our_answer], [x["scores"] for x in their_answer], 0.02
-    )
-    race(
-        "detector on tensors",
-        f"ssd300_vgg16, list of {count}",
-        contender,
-        calls[contender],
-        rounds=None if ON_GPU else 3,
-    )
 
 
 @pytest.mark.skipif(not ON_GPU, reason="the CPU's share is in the network table")

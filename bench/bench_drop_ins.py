@@ -15,8 +15,8 @@ from torchvision.models import detection
 import fastdet
 from bench.checks import in_own_thread
 from bench.inputs import DEVICE, SIZE, TRAINED, photos, ssd_heads, yolo_heads
-from bench.models import model_file
-from bench.peers import opencv, pytorch, ssd
+from bench.models import frames, model_file
+from bench.peers import pytorch, ssd
 from fastdet import catalogue, ops
 from fastdet.compat import dnn, tutorial
 from fastdet.compat import ssd as lufficc
@@ -70,19 +70,16 @@ def test_non_max_suppression_v5(duel, batch):
 def test_predict_transform(duel, batch):
     heads, spec = yolo_heads("trained", batch)
     arguments = heads[-1].float().contiguous(), SIZE[0], spec.heads[-1].anchors, 80
-    ours, theirs = (
-        partial(x, *arguments) for x in (tutorial.predict_transform, originals.tutorial_decode)
-    )
+    ours = partial(tutorial.predict_transform, *arguments)
+    theirs = partial(originals.tutorial_decode, *arguments)
     duel(f"predict_transform, batch {batch}", ours, theirs, total_score)
 
 
 @batches
 def test_write_results(duel, batch):
     rows = ops.yolo_decode(*yolo_heads("trained", batch), SIZE)
-    ours, theirs = (
-        partial(tutorial.write_results, rows, 0.5, 80),
-        partial(originals.tutorial_nms, rows, 0.5, 0.4),
-    )
+    ours = partial(tutorial.write_results, rows, 0.5, 80)
+    theirs = partial(originals.tutorial_nms, rows, 0.5, 0.4)
     duel(f"write_results, batch {batch}", ours, theirs, lambda found: total_score([found], 5))
 
 
@@ -108,6 +105,19 @@ def test_accelerate(duel, batch):
     duel(case, ours, theirs, lambda found: sum(float(x["scores"].sum()) for x in found))
 
 
+def test_torchvision_ssd(duel, tmp_path):
+    torch.manual_seed(0)
+    options = {"weights": None, "weights_backbone": None, "num_classes": 21, "score_thresh": 0.25}
+    model = detection.ssd300_vgg16(**options).eval().requires_grad_(False)
+    for head in model.head.classification_head.module_list:
+        head.weight /= 6  # Untrained logits are so wide that every prior would pass.
+    torch.save(model.state_dict(), tmp_path / "ssd.pth")
+    detector, model = fastdet.load(tmp_path / "ssd.pth", device=DEVICE), model.to(DEVICE)
+    image = torch.from_numpy(*frames(1)).permute(2, 0, 1).to(DEVICE)
+    ours, theirs = (lambda: detector(image).scores), (lambda: model([image / 255])[0]["scores"])
+    duel("torchvision's ssd300_vgg16", ours, theirs, lambda scores: float(scores.max()))
+
+
 def test_lufficc(duel, model_folder):
     cfg, weights = lufficc.cfg.clone(), model_file("ssd300", model_folder)
     cfg.merge_from_file(catalogue.FOLDER / "ssd300_voc0712.yaml")
@@ -127,7 +137,7 @@ def test_lufficc(duel, model_folder):
 @pytest.mark.parametrize("call", ["Net.forward", "DetectionModel.detect"])
 def test_dnn(duel, race, contender, call):
     case, image = f"{call}, {TRAINED.stem}", cv2.imread(photos(1)[0])
-    if not opencv.READS_DARKNET:
+    if not hasattr(cv2.dnn, "readNetFromDarknet"):
         race("drop-ins", case, contender, None)
 
     def using(module):

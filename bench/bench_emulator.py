@@ -6,15 +6,13 @@ from functools import partial
 import pytest
 import torch
 
-from bench.inputs import SIZE, SSD_CONFIGS, nms_input, ssd_heads, yolo_heads
+from bench.inputs import SIZE, nms_input, ssd_heads, yolo_heads
 from fastdet import ops
-from tests.ops.inputs import relayout
 
 emulator = pytest.importorskip("ptx_emulator")
 detection = pytest.importorskip("fastdet_kernels.gpu.detection")
 plans = pytest.importorskip("fastdet_kernels.gpu.plans")
 
-SECTOR_BYTES = 32
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for two of `mallopt`'s settings.
 RULES = partial(ops.NmsSettings, max_det=1000)
 SCENES = [(x, conf) for x in ("typical", "trained") for conf in (0.25, 0.001)] + [("crowded", 0.25)]
@@ -59,28 +57,6 @@ def test_work_in_series(note, case):
     note(*entry, "launches", len(launches))
     note(*entry, "instructions", sum(x["longest_warp"] for x in launches))
     note(*entry, "barriers", sum(x["most_barriers"] for x in launches))
-
-
-@pytest.mark.parametrize("layout", ["channels_last", "padded channels", "nchw"])
-@pytest.mark.parametrize("model", ["YOLOv3-608", *SSD_CONFIGS])
-def test_sectors_of_a_dense_decode(note, model, layout):
-    def placed(heads):
-        return [relayout(x.to(torch.float16).contiguous(), layout) for x in heads]
-
-    if model == "YOLOv3-608":
-        heads, spec = yolo_heads("typical", 1)
-        read = placed(heads)
-        *written, [counts] = counted(partial(ops.yolo_decode, read, spec, SIZE))
-    else:
-        locations, logits, spec = ssd_heads(model, 200, 1)
-        locations, logits = placed(locations), placed(logits)
-        written, [counts] = counted(partial(ops.ssd_decode, locations, logits, spec))
-        read = [*locations, *logits, spec.priors]
-    entry = "dense decode of fp16 heads, in sectors asked for over those of the data"
-    asked = [SECTOR_BYTES * counts[name] for name in ("sectors_read", "sectors_written")]
-    needed = [sum(x.nbytes for x in tensors) for tensors in (read, written)]
-    for name, part in ("read", slice(1)), ("written", slice(1, 2)), ("both", slice(2)):
-        note(entry, f"{model}, {layout}", name, sum(asked[part]) / sum(needed[part]))
 
 
 @pytest.fixture

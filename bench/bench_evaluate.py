@@ -17,11 +17,10 @@ def pycocotools_loop(detector, data, folder):
     for image_id, image in truth.imgs.items():
         found = detector(folder / image["file_name"], conf=0.005, max_det=100)
         found.boxes[:, 2:] -= found.boxes[:, :2]
+        rows = zip(found.boxes.tolist(), found.scores, found.class_ids, strict=True)
         results += [
             {"image_id": image_id, "category_id": category_ids[i], "bbox": box, "score": score}
-            for box, score, i in zip(
-                found.boxes.tolist(), found.scores, found.class_ids, strict=True
-            )
+            for box, score, i in rows
         ]
     run = cocoeval.COCOeval(truth, truth.loadRes(results), "bbox")
     run.evaluate()

@@ -66,9 +66,8 @@ def test_speed_of_tiles(race, detector, mosaics, contender):
 def test_cost_of_cutting_and_joining(race, detector, mosaics, contender):
     pixels = cv2.imread(mosaics.with_name("1.jpg"))
     tiles = [pixels[y1:y2, x1:x2].copy() for x1, y1, x2, y2 in tiles_of(pixels.shape[:2], TILE)]
-    call = (
-        partial(detector, pixels, tile=TILE) if contender == "fastdet" else partial(detector, tiles)
-    )
+    whole = partial(detector, pixels, tile=TILE)
+    call = whole if contender == "fastdet" else partial(detector, tiles)
     race("tiles", "a 16 MP array", contender, call, rounds=7)
 
 

@@ -50,9 +50,8 @@ def test_the_detections_are_the_cpus(note, tmp_path, cpu_records, precision):
     is_default, started = precision == ("fp16" if ON_GPU else "fp32"), perf_counter()
     records = detect(tmp_path, *([] if is_default else ["--precision", precision]))
     note(TABLE, f"{precision}: seconds", "fastdet", perf_counter() - started)
-    assert [(x["frame"], x["time"]) for x in records] == [
-        (x["frame"], x["time"]) for x in cpu_records
-    ]
+    ours, expected = ([(x["frame"], x["time"]) for x in each] for each in (records, cpu_records))
+    assert ours == expected
     *closeness, least_share = TOLERANCES[precision]
     share = share_matched(records, cpu_records, DEFAULT_CONF, *closeness)
     note(TABLE, f"{precision}: % of detections as on the CPU", "fastdet", 100 * share)

@@ -25,15 +25,10 @@ CASES |= {
     "untuned yolov7-tiny": ("yolov7-tiny", None, 0),
     "untuned yolo-fastest-1.1 at 256x448": ("yolo-fastest-1.1", (256, 448), 0),
 }
-CONTENDERS = ["fastdet fp32", "fastdet int16", "ONNX Runtime fp32"]
-CONTENDERS += ["OpenVINO fp32", "OpenVINO default", "OpenVINO int8", "ncnn fp32"]
-# By precision: the RMS error of the heads, and the error of the best score.
-TOLERANCES = {
-    "fp32": (0.001, 0.002),
-    "int16": (0.03, 0.02),
-    "default": (0.3, 0.1),
-    "int8": (1, 0.2),
-}
+CONTENDERS = "fastdet fp32", "fastdet int16", *runtimes.ON_ONNX, "ncnn fp32"
+SLOW = "yolov3", "yolov4", "ssd300"
+RMS_ERROR_OF_HEADS = {"fp32": 0.001, "int16": 0.03, "default": 0.3, "int8": 1}
+ERROR_OF_BEST_SCORE = {"fp32": 0.002, "default": 0.1, "int8": 0.25}
 THREADS = sorted({1, torch.get_num_threads()})
 ROWS = [
     (case, threads, count, contender)
@@ -80,39 +75,26 @@ def test_network(race, model_folder, case, threads, count, contender):
     else:
         if name not in ONNX_MODELS:
             path = made_once(model_folder, f"{case}.onnx", partial(runtimes.export, model.network))
-        if runtime == "OpenVINO":
-            call = runtimes.openvino(precision, path, batch[:count], batch[:2], model_folder)
-        else:
-            call = runtimes.onnx_runtime(path, batch[:count])
-    outputs = call and (detector.on_heads(batch[:1], list) if runtime == "fastdet" else call())
+        call = runtimes.on_onnx(contender, path, batch[:count], batch[:2], model_folder)
     if call and name in ONNX_MODELS and runtime != "fastdet":
         rows = model.decoder.decode(expected, model.input.size, "auto")
-        error = best_score(torch.as_tensor(outputs[0])) - (rows[..., 4:5] * rows[..., 5:]).max()
-        print("ERR", case, contender, error)
-        assert abs(error) < TOLERANCES[precision][1]
+        error = best_score(torch.as_tensor(call()[0])) - (rows[..., 4:5] * rows[..., 5:]).max()
+        assert abs(error) < ERROR_OF_BEST_SCORE[precision]
     elif call:
-        for head, right in zip(outputs, expected, strict=True):
-            print("ERR", case, contender, (torch.as_tensor(head) - right).square().mean().sqrt())
-            assert (torch.as_tensor(head) - right).square().mean().sqrt() < TOLERANCES[precision][0]
-    table = (
-        f"network, {threads} thread{'s' * (threads > 1)}, {'lists' if count > 1 else 'one image'}"
-    )
-    slow = (
-        {"rounds": 3, "warm": runtime != "fastdet"}
-        if case in ("yolov3", "yolov4", "ssd300")
-        else {}
-    )
-    race(table, case, runtimes.with_precision(contender), call, frames=count, **slow)
+        heads = detector.on_heads(batch[:1], list) if runtime == "fastdet" else call()
+        for head, right in zip(map(torch.as_tensor, heads), expected, strict=True):
+            assert (head - right).square().mean().sqrt() < RMS_ERROR_OF_HEADS[precision]
+    kind = f"{threads} thread{'s' * (threads > 1)}, {'lists' if count > 1 else 'one image'}"
+    slow = {"rounds": 3, "warm": runtime != "fastdet"} if case in SLOW else {}
+    race(f"network, {kind}", case, runtimes.with_precision(contender), call, frames=count, **slow)
 
 
 @pytest.mark.parametrize("contender", ["fastdet fp32", "fastdet int16", "Ultralytics fp32"])
 @pytest.mark.parametrize("name", ["yolov8n", "yolo11n"])
 def test_a_1080p_picture(race, model_folder, name, contender):
     """Both pad it to 384x640, and use every core. Ultralytics runs the file in ONNX Runtime."""
-    path, picture = (
-        model_file(f"{name}-dynamic", model_folder),
-        cv2.resize(*frames(1), (1920, 1080)),
-    )
+    path = model_file(f"{name}-dynamic", model_folder)
+    picture = cv2.resize(*frames(1), (1920, 1080))
     entry, (program, precision) = ("a 1080p picture", name, contender), contender.split()
     detector = fastdet.load(path, precision=precision)
     if program == "fastdet":

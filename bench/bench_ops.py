@@ -17,17 +17,25 @@ from bench import inputs
 from bench.cases import DTYPES, Case, any_given
 from bench.checks import assert_agree, listed, unpadded
 from bench.inputs import DEVICE, SIZE, SSD_CONFIGS
-from bench.peers import anchor_free, common, ssd, yolo
+from bench.peers import common, ssd, yolo
 from fastdet import ops
 from fastdet.media.video.frames import DecodedFrame
 from fastdet.models.ssd.decoder import halves
 
 OURS = ["fastdet", *["fastdet in a CUDA graph"] * (DEVICE.type == "cuda")]
 HEADS = "model pictures batch size classes dtype"
-BATCHES, THRESHOLDS = (32, 1), (0.25, 0.001)
+DETECT = f"{HEADS} conf iou"
+contenders = partial(pytest.mark.parametrize, "contender")
+
+
+def heads_cases(scenes, thresholds=(0.25, 0.001), **more):
+    return [Case(x, batch=n, conf=y, **more) for x in scenes for n in (32, 1) for y in thresholds]
+
+
 NMS_CASES = [Case("dense", boxes=count) for count in (10, 100)]
 NMS_CASES += [Case(x, boxes=n) for x in ("dense", "wide") for n in (1000, 10_000, 100_000)]
-contenders = partial(pytest.mark.parametrize, "contender")
+SSD_CASES = heads_cases(SSD_CONFIGS, [0.01], boxes=200)
+SSD_CASES += heads_cases(SSD_CONFIGS, [0.01, 0.25], boxes=5000)
 
 
 @pytest.fixture
@@ -53,15 +61,13 @@ def same_detections(ours, theirs):
 
 
 def rules_of(case, max_det, iou=0.45):
-    return ops.NmsSettings(
-        max_det=max_det, conf=case.conf, iou=iou if case.iou is None else case.iou
-    )
+    iou = iou if case.iou is None else case.iou
+    return ops.NmsSettings(max_det=max_det, conf=case.conf, iou=iou)
 
 
 def own_heads(case, kind=object):
-    heads, decoder, size = inputs.model_heads(
-        case.model, case.pictures, case.batch or 1, case.size, case.dtype
-    )
+    shape = case.batch or 1, case.size, case.dtype
+    heads, decoder, size = inputs.model_heads(case.model, case.pictures, *shape)
     if not isinstance(decoder.spec, kind):
         pytest.skip(f"this op does not read the heads of {case.model}")
     return heads, decoder, size
@@ -109,39 +115,30 @@ def race_nms(race_op, case, ours, theirs, given):
     race_op(given, partial(ours, *given, iou), lambda: peer, check, **slow)
 
 
-@pytest.mark.cases("model pictures size boxes dtype iou", NMS_CASES)
+@pytest.mark.cases("model pictures boxes dtype iou", NMS_CASES)
 @contenders(["fastdet", "torchvision"])
 def test_nms(race_op, case, contender):
     race_nms(race_op, case, ops.nms, torchvision.ops.nms, nms_input(case)[:2])
 
 
-@pytest.mark.cases("model pictures size boxes classes dtype iou", NMS_CASES)
+@pytest.mark.cases("model pictures boxes classes dtype iou", NMS_CASES)
 @contenders(["fastdet", "torchvision"])
 def test_batched_nms(race_op, case, contender):
     race_nms(race_op, case, ops.batched_nms, torchvision.ops.batched_nms, nms_input(case))
 
 
-@pytest.mark.cases(
-    f"{HEADS} conf iou", [Case("typical", batch=n, conf=x) for n in BATCHES for x in THRESHOLDS]
-)
+@pytest.mark.cases(DETECT, heads_cases(["typical"]))
 @contenders(["fastdet", "usual PyTorch"])
 def test_padded_nms(race_op, case, contender):
     (heads, spec, size), rules = yolo_input(case), rules_of(case, 1000)
-    boxes, objectness, scores = decoded = yolo.Decoder(heads, spec, size)(heads)
+    decoder = yolo.Decoder(heads, spec, size)
+    boxes, objectness, scores = decoded = decoder(heads)
     ours = partial(ops.padded_nms, boxes, scores, rules, objectness=objectness)
-    usual = partial(yolo.usual, lambda _: decoded, heads, rules)
+    usual = partial(yolo.usual, decoder, decoded, rules)
     race_op(decoded, ours, lambda: usual, same_detections)
 
 
-@pytest.mark.cases(
-    f"{HEADS} conf iou",
-    [
-        Case(scene, batch=batch, conf=conf)
-        for scene in ("typical", "crowded", "trained")
-        for batch in BATCHES
-        for conf in THRESHOLDS[: 1 if scene == "crowded" else 2]
-    ],
-)
+@pytest.mark.cases(DETECT, heads_cases(["typical", "trained"]) + heads_cases(["crowded"], [0.25]))
 @contenders([*OURS, *common.names("objectness first", DEVICE)])
 def test_yolo_detect(race_op, case, contender):
     given = *yolo_input(case), rules_of(case, 1000)
@@ -149,15 +146,7 @@ def test_yolo_detect(race_op, case, contender):
     race_op(given, partial(ops.yolo_detect, *given), theirs, same_detections)
 
 
-@pytest.mark.cases(
-    f"{HEADS} boxes conf iou",
-    [
-        Case(scene, boxes=boxes, batch=batch, conf=conf)
-        for scene in SSD_CONFIGS
-        for batch in BATCHES
-        for boxes, conf in ((200, 0.01), (5000, 0.01), (5000, 0.25))
-    ],
-)
+@pytest.mark.cases(f"{DETECT} boxes", SSD_CASES)
 @contenders([*OURS, *common.names("scores first", DEVICE), "torchvision's SSD"])
 def test_ssd_detect(race_op, case, contender):
     (locations, logits, spec), rules = ssd_input(case), rules_of(case, 200)
@@ -175,9 +164,7 @@ def test_ssd_detect(race_op, case, contender):
     race_op(heads, partial(detect, rules), theirs, check)
 
 
-@pytest.mark.cases(
-    f"{HEADS} conf iou", [Case(batch=n, conf=x) for n in BATCHES for x in THRESHOLDS]
-)
+@pytest.mark.cases(DETECT, heads_cases([None]))
 @contenders([*OURS, *common.names("scores first", DEVICE)])
 def test_anchor_free_detect(race_op, case, contender):
     size, objectness = case.size or (640, 640), None
@@ -192,11 +179,11 @@ def test_anchor_free_detect(race_op, case, contender):
         pytest.skip("the PyTorch peers read no objectness")
     given = boxes, logits, spec, size, rules_of(case, 300, 0.7)
     ours = partial(ops.anchor_free_detect, *given, objectness=objectness)
-    theirs = partial(anchor_free.pipeline, contender, *given)
+    theirs = partial(yolo.pipeline, contender, (*boxes, *logits), *given[2:])
     race_op([given, objectness], ours, theirs, same_detections)
 
 
-@pytest.mark.cases(HEADS, [Case(x, batch=n) for n in BATCHES for x in ("channels last", "NCHW")])
+@pytest.mark.cases(HEADS, heads_cases(["channels last", "NCHW"], [None]))
 @contenders([*OURS, "usual PyTorch"])
 def test_yolo_decode(race_op, case, contender):
     heads, _, size = given = yolo_input(case)
@@ -211,7 +198,7 @@ def test_yolo_decode(race_op, case, contender):
     race_op(heads, ours, lambda: partial(yolo.Decoder(*given), heads), check)
 
 
-@pytest.mark.cases(HEADS, [Case(scene, batch=n) for scene in SSD_CONFIGS for n in BATCHES])
+@pytest.mark.cases(HEADS, heads_cases(SSD_CONFIGS, [None]))
 @contenders([*OURS, "usual PyTorch"])
 def test_ssd_decode(race_op, case, contender):
     locations, logits, spec = given = ssd_input(case)
@@ -219,7 +206,7 @@ def test_ssd_decode(race_op, case, contender):
     race_op(given, partial(ops.ssd_decode, *given), lambda: usual, torch.testing.assert_close)
 
 
-@pytest.mark.cases("batch size", [Case("1080p YUV", batch=n, size=(416, 416)) for n in BATCHES])
+@pytest.mark.cases("batch size", heads_cases(["1080p YUV"], [None], size=(416, 416)))
 @contenders(["fastdet", "PyAV and OpenCV"])
 def test_preprocess(race_op, case, contender):
     """From frames in host memory to a network's input on the device."""

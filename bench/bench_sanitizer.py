@@ -12,13 +12,9 @@ from bench.inputs import DEVICE, need_reference_data
 from bench.workloads import WORKLOADS
 from tests.paths import ROOT
 
-SANITIZER = shutil.which("compute-sanitizer") or shutil.which(
-    "/usr/local/cuda/bin/compute-sanitizer"
-)
-FOUND_ERRORS = 99
-pytestmark = pytest.mark.skipif(
-    DEVICE.type != "cuda" or not SANITIZER, reason="needs a GPU and compute-sanitizer"
-)
+SANITIZER = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:/usr/local/cuda/bin")
+FOUND_ERRORS, CAN_RUN = 99, DEVICE.type == "cuda" and SANITIZER
+pytestmark = pytest.mark.skipif(not CAN_RUN, reason="needs a GPU and compute-sanitizer")
 
 
 def kernel_names():

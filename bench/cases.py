@@ -41,9 +41,9 @@ def with_options(cases, fields, options):
     """The cases, with those of the user's `options` that name one of these `fields`."""
     own = {name: options[name] for name in fields if options.get(name) is not None}
     if "model" in own:  # Its heads take the place of the made-up ones.
-        own |= {"scene": None, "classes": None, "boxes": own.get("boxes")}
+        own |= {"scene": None, "classes": None, "boxes": own.get("boxes"), "size": options["size"]}
     elif "classes" in own:
-        cases = [case for case in cases if not case.model]
+        cases = [case for case in cases if case.scene != "trained"]
     return list(dict.fromkeys(case._replace(**own) for case in cases))
 
 

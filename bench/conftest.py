@@ -5,6 +5,7 @@ import timeit
 from functools import cache
 from pathlib import Path
 
+import cv2
 import pytest
 import torch
 
@@ -129,11 +130,11 @@ def race(benchmark, note):
 
 @pytest.fixture
 def threads(request):
-    """Limits PyTorch, and with it fastdet and its peers, to the row's number of threads."""
+    """Limits PyTorch and OpenCV, and so fastdet and its peers, to the row's number of threads."""
     before = torch.get_num_threads()
-    torch.set_num_threads(request.param)
+    torch.set_num_threads(request.param), cv2.setNumThreads(request.param)
     yield request.param
-    torch.set_num_threads(before)
+    torch.set_num_threads(before), cv2.setNumThreads(before)
 
 
 @pytest.fixture(scope="session")

@@ -47,8 +47,7 @@ def write_mosaics(path, seed):
             for label in (x for x in source["annotations"] if x["image_id"] == photo["id"]):
                 x, y, *size = label["bbox"]
                 annotations.append(label | {"image_id": number, "bbox": [x + left, y + top, *size]})
-        images.append(
-            {"id": number, "file_name": f"{number}.jpg", "height": HEIGHT, "width": WIDTH}
-        )
-        cv2.imwrite(path.with_name(f"{number}.jpg"), canvas, [cv2.IMWRITE_JPEG_QUALITY, 95])
+        name = f"{number}.jpg"
+        images.append({"id": number, "file_name": name, "height": HEIGHT, "width": WIDTH})
+        cv2.imwrite(path.with_name(name), canvas, [cv2.IMWRITE_JPEG_QUALITY, 95])
     path.write_text(json.dumps(source | {"images": images, "annotations": annotations}))

@@ -3,17 +3,16 @@
 import hashlib
 import json
 import platform
-import re
 import subprocess
 import sys
 from contextlib import suppress
 from datetime import UTC, datetime
+from importlib import import_module
 from importlib.metadata import PackageNotFoundError, version
-from pathlib import Path
 
 from tests.paths import ROOT
 
-_PACKAGES = ("torch", "torchvision", "triton", "numba", "numpy", "av", "openvino", "ncnn")
+_PACKAGES = "torch torchvision triton numba numpy av onnxruntime openvino nncf ncnn"
 _SECONDS_TO_ANSWER = 120
 
 
@@ -47,26 +46,18 @@ def _output(*command):
     return None
 
 
-def _cpu_name():
-    with suppress(OSError):
-        if match := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return match[1]
-    return platform.processor() or platform.machine()
-
-
 def _hardware_and_versions():
     import torch
+    from pytest_benchmark.plugin import get_cpu_info
 
     from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET, WIDTH
 
     versions = {"Python": platform.python_version()}
-    for package in _PACKAGES:
+    for package in _PACKAGES.split():
         with suppress(PackageNotFoundError):
             versions[package] = version(package)
     with suppress(ImportError):
-        import cv2
-
-        versions["OpenCV"] = cv2.__version__
+        versions["OpenCV"] = import_module("cv2").__version__
     gpu = torch.cuda.get_device_name() if torch.cuda.is_available() else None
     if gpu:
         driver = _output("nvidia-smi", "--query-gpu=driver_version", "--format=csv,noheader")
@@ -75,7 +66,7 @@ def _hardware_and_versions():
             versions["cuDNN"] = torch.backends.cudnn.version()
     return {
         "gpu": gpu,
-        "cpu": _cpu_name(),
+        "cpu": get_cpu_info().get("brand_raw") or platform.machine(),
         "vectors": f"{INSTRUCTION_SET} ({32 * WIDTH} bits)" if INSTRUCTION_SET else None,
         "threads": torch.get_num_threads(),
         "versions": versions,

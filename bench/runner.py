@@ -125,9 +125,8 @@ class StageRun:
                 case "started", row_id:
                     current = row_id or self._stage.name
                 case "collected", rows:
-                    self._store.expect(
-                        self._stage.name, {k: v["contender"] for k, v in rows.items()}
-                    )
+                    contenders = {row_id: row["contender"] for row_id, row in rows.items()}
+                    self._store.expect(self._stage.name, contenders)
                     self._collected = rows
                     current, waiting = self._stage.name, set(self._next_rows(share))
                     with suppress(ConnectionError):  # Reading will show that it died.

@@ -46,9 +46,8 @@ _LISTED = [
     Stage("drop-ins", _files("drop_ins"), isolated=True),
     Stage("emulator", _files("emulator"), ("-p", "ptx_emulator"), emulated=True),
 ]
-_UNLISTED = {f"bench/{path.name}" for path in ROOT.glob("bench/bench_*.py")}.difference(
-    *(stage.paths for stage in _LISTED)
-)
+_FILES = {f"bench/{path.name}" for path in ROOT.glob("bench/bench_*.py")}
+_UNLISTED = _FILES.difference(*(stage.paths for stage in _LISTED))
 STAGES = {stage.name: stage for stage in [*_LISTED, Stage("others", tuple(sorted(_UNLISTED)))]}
 
 

@@ -41,9 +41,8 @@ class Store:
         if not self.path.exists():
             return {}
         results = read(self.path)
-        changed = [
-            key for key in (*HARDWARE, "source") if results["runs"][-1][key] != self.run[key]
-        ]
+        last = results["runs"][-1]
+        changed = [key for key in (*HARDWARE, "source") if last[key] != self.run[key]]
         if not changed:
             return results
         names = (self.path.with_stem(f"results-{number}") for number in count(1))

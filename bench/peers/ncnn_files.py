@@ -7,13 +7,8 @@ import torch
 from fastdet.graph import nodes
 from fastdet.graph.program import IMAGE
 
-_FUSED = {
-    "linear": "",
-    "relu": "9=1",
-    "leaky": "9=2 -23310=1,0.1",
-    "logistic": "9=4",
-    "mish": "9=5",
-}
+_FUSED = {"linear": "", "relu": "9=1", "logistic": "9=4", "mish": "9=5"}
+_FUSED["leaky"] = "9=2 -23310=1,0.1"
 _FP32_TAG = torch.zeros(1)
 
 

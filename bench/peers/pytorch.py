@@ -57,7 +57,8 @@ def usual(model, device):
     """Eager fp32 under PyTorch's default settings, and one image at a time after the network."""
     network, size = users_network(model, device), model.input.size
     if isinstance(model.spec, YoloSpec):
-        finish = partial(yolo.usual, _decoder(model, network, device))
+        decoder = _decoder(model, network, device)
+        finish = lambda heads, rules: yolo.usual(decoder, decoder(heads), rules)  # noqa: E731
     else:
         finish = partial(ssd.usual, model.spec.priors)
 
@@ -72,7 +73,7 @@ def usual(model, device):
 
 @lru_cache(maxsize=1)
 def _tuned(detector, count, compiled):
-    """Frames to every row's box and scores, on the device."""
+    """A function from frames to every row's box and scores on the device, and its decoder."""
     model, device, size = detector.model, detector.device, detector.size
     on_gpu, network = device.type == "cuda", users_network(model, device)
     decoder, dtype = _decoder(model, network, device), torch.float16 if on_gpu else torch.float32
@@ -96,14 +97,14 @@ def _tuned(detector, count, compiled):
         with autotuning():
             return forward()
 
-    return run
+    return run, decoder
 
 
 def best(detector, count, variant):
     """Pinned uploads; then normalising, an autotuned fp16 network and decode in a CUDA graph."""
-    family = yolo if isinstance(detector.model.spec, YoloSpec) else ssd
-    select = partial(family.select_dense, lambda decoded: decoded)
-    run = _tuned(detector, count, "compiled" in variant)
+    run, decoder = _tuned(detector, count, "compiled" in variant)
+    is_yolo = isinstance(decoder, yolo.Decoder)
+    select = partial(yolo.select_dense, decoder) if is_yolo else ssd.select_dense
 
     @torch.no_grad()
     def detect(frames):

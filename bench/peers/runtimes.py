@@ -1,7 +1,7 @@
 """Other CPU runtimes on the same network, with as many threads as PyTorch has.
 
-Each takes an ONNX file and a batch. It gives a call that returns the first image's outputs, or
-None where it is not installed. In a batch of several, each thread takes images of its own, which
+For a batch, a network alone gives a call that returns the first image's outputs, or None where
+its runtime is not installed. In a batch of several, each thread takes images of its own, which
 is these runtimes' fastest way.
 """
 
@@ -9,12 +9,24 @@ import warnings
 from functools import partial
 from importlib.util import find_spec
 
+import cv2
 import torch
 
 from bench.peers import ncnn_files
 from bench.scratch import made_once
 from fastdet.models.export import GraphModule
 from fastdet_kernels.cpu.threads import in_parallel
+
+ON_ONNX = "ONNX Runtime fp32", "OpenVINO fp32", "OpenVINO default", "OpenVINO int8"
+
+
+def opencv_model(cfg, size):
+    """OpenCV's `DetectionModel`, or None in OpenCV 5, which reads no Darknet files."""
+    if not hasattr(cv2.dnn, "readNetFromDarknet"):
+        return None
+    model = cv2.dnn.DetectionModel(str(cfg), str(cfg.with_suffix(".weights")))
+    model.setInputParams(scale=1 / 255, size=size[::-1], swapRB=True)
+    return model
 
 
 def export(network, path):
@@ -33,7 +45,7 @@ def _threads(batch):
     return (torch.get_num_threads(), 1) if len(batch) > 1 else (1, torch.get_num_threads())
 
 
-def onnx_runtime(path, batch):
+def _onnx_runtime(path, batch):
     if not find_spec("onnxruntime"):
         return None
     import onnxruntime
@@ -72,14 +84,17 @@ def _quantise(source, batch, path):
         if node.get_type_name() == "Convolution" or node.get_name() in feeding:
             feeding |= {node.get_name(), *(x.get_node().get_name() for x in node.input_values())}
     decode = [x.get_friendly_name() for x in model.get_ops() if x.get_name() not in feeding]
-    scope, samples = nncf.IgnoredScope(decode, validate=False), nncf.Dataset(_images(batch))
+    scope, samples = nncf.Scope(decode, validate=False), nncf.Dataset(_images(batch))
     mixed = nncf.QuantizationPreset.MIXED
     quantised = nncf.quantize(model, samples, preset=mixed, ignored_scope=scope)
     openvino.save_model(quantised, path, compress_to_fp16=False)
 
 
-def openvino(precision, path, batch, samples, folder):
-    """`precision` is fp32, default or int8. The `samples` calibrate int8, which `folder` keeps."""
+def on_onnx(contender, path, batch, samples, folder):
+    """One of `ON_ONNX`. The `samples` calibrate an int8 model, which `folder` keeps."""
+    runtime, _, precision = contender.rpartition(" ")
+    if runtime != "OpenVINO":
+        return _onnx_runtime(path, batch)
     if not (core := _openvino_core()) or (precision == "int8" and not find_spec("nncf")):
         return None
     if precision == "int8":

@@ -25,10 +25,8 @@ def sahi_detect(detector, tile, conf):
         def _create_object_prediction_list_from_original_predictions(
             self, shift_amount_list=None, full_shape_list=None
         ):
-            shifts, shapes = (
-                fix_shift_amount_list(shift_amount_list),
-                fix_full_shape_list(full_shape_list),
-            )
+            shifts = fix_shift_amount_list(shift_amount_list)
+            shapes = fix_full_shape_list(full_shape_list)
             self._object_prediction_list_per_image = [
                 [
                     ObjectPrediction(box, number, "", None, score, shift, shape)

@@ -43,8 +43,8 @@ def _candidates(scores, conf):
     return images[which], classes[which, class_ids], class_ids, rows[which]
 
 
-def select_dense(decoder, heads, conf):
-    boxes, scores = decoder(heads)
+def select_dense(decoded, conf):
+    boxes, scores = decoded
     images, scores, class_ids, rows = _candidates(scores, conf)
     return images, boxes[images, rows], scores, class_ids, rows
 
@@ -68,7 +68,8 @@ def pipeline(name, heads, priors, rules):
         return partial(usual, priors, heads, rules)
     select = partial(_select_sparse, priors)
     if "compiled" in name:
-        select = partial(select_dense, _compiled_decoder(priors, tuple(heads)))
+        decoder = _compiled_decoder(priors, tuple(heads))
+        select = lambda heads, conf: select_dense(decoder(heads), conf)  # noqa: E731
     num_classes = 4 * heads[-1].shape[1] // heads[len(heads) // 2 - 1].shape[1]
     return with_nms(name, select, num_classes, heads, rules)
 
@@ -85,9 +86,8 @@ def _torchvision_pipeline(heads, priors, rules):
     anchors, batch = _corners(torch.zeros_like(priors), priors), len(heads[0])
 
     def run():
-        outputs = dict(
-            zip(("bbox_regression", "cls_logits"), flatten(heads, len(priors)), strict=True)
-        )
+        locations, logits = flatten(heads, len(priors))
+        outputs = {"bbox_regression": locations, "cls_logits": logits}
         return SSD.postprocess_detections(model, outputs, [anchors] * batch, [(1, 1)] * batch)
 
     return run

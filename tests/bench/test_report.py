@@ -4,6 +4,7 @@ import pytest
 
 from bench import report
 from bench.store import Store
+from tests.paths import ROOT
 
 RUN = {"gpu": "Toy GPU", "cpu": "Toy", "threads": 2, "source": "abc", "commit": "1a2b"}
 RUN |= {"date": "2027-01-02T09:00:00", "versions": {"torch": "2.11"}, "seconds": {"toy": 3}}
@@ -51,3 +52,27 @@ def test_files_of_different_cards_are_refused(tmp_path):
     files = [saved(tmp_path / x, {"fastdet": 0.002}, RUN | {"gpu": x}) for x in ("H100", "H200")]
     with pytest.raises(SystemExit, match="different hardware"):
         report.main(files)
+
+
+def test_each_of_our_precisions_has_a_ratio_and_an_op_its_bytes(tmp_path):
+    traffic = {"bytes_per_second": 2e9, "share_of_copy": 0.5}
+    figures = [
+        {"table": "nms", "case": "few", "contender": "fastdet", "seconds": 0.001, **traffic},
+        *(
+            {"table": "net", "case": "one", "contender": name, "seconds": seconds, "frames": 1}
+            for name, seconds in [("fastdet fp32", 0.1), ("fastdet int16", 0.05), ("peer", 0.2)]
+        ),
+        {"table": "net", "case": "one", "contender": "not installed", "frames": 1},
+    ]
+    (store := Store(tmp_path, RUN)).put("toy", "a::b", "passed", figures=figures)
+    report.main([str(store.path)])
+    text = (tmp_path / "results.md").read_text("utf-8")
+    assert "| one | 10 | 20 | 5 (2.00×, 4.0×) | absent |" in text
+    assert "| few | 1 | 2 GB/s, 50% of a copy's |" in text
+
+
+@pytest.mark.parametrize("path", sorted(ROOT.glob("bench/results/*.json")), ids=lambda x: x.name)
+def test_stored_results_open(tmp_path, monkeypatch, path):
+    monkeypatch.setattr(report, "_CHARTS", {})
+    report.main([str(path), "--out", str(tmp_path / "out.md")])
+    assert "## nms" in (tmp_path / "out.md").read_text("utf-8")
