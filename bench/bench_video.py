@@ -62,7 +62,7 @@ def best_score(record):
 
 
 def race_loop(enter, loop, model, path, folder):
-    """A peer's loop over one file, or None if it is absent. Each frame's best score must be ours."""
+    """A peer's loop over a file, or None if it is absent. Each frame's best score must be ours."""
 
     def write():
         with (folder / "theirs").open("w") as file:
