@@ -86,7 +86,7 @@ class SourceReader(FrameSource):
         try:
             self.writer.open()
             if self.feed:
-                yield from self._arrivals(self.feed)
+                yield from self._feed_frames(self.feed)
             elif self.writer.needs_frames:
                 yield from self._frames() if source.is_video else self._pages()
         except FastdetError:
@@ -94,7 +94,7 @@ class SourceReader(FrameSource):
         except Exception as error:  # A library's surprise at one file must not cost the others.
             raise FastdetError(f"{self.name}: reading failed with {error!r}") from error
 
-    def _arrivals(self, feed: Feed) -> Producer[Begin | Frame]:
+    def _feed_frames(self, feed: Feed) -> Producer[Begin | Frame]:
         """A feed's frames, numbered on from those that it has stored."""
         from fastdet.media.video.reader import VideoInfo
 
@@ -112,7 +112,7 @@ class SourceReader(FrameSource):
                         shape = Fraction(aspect).limit_denominator(2**12)
                         yield Begin(self, VideoInfo(_NOMINAL_RATE, 0, shape))
                     frame.source, frame.index = self, first + frame.index
-                    frame.bgr = frame.bgr if writer.draws else None
+                    frame.bgr = frame.bgr if writer.draws or writer.keeps_pictures else None
                 yield frame
         if feed.failure:
             raise feed.failure

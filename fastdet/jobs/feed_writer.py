@@ -2,7 +2,7 @@
 
 import re
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
@@ -14,6 +14,7 @@ import numpy as np
 from fastdet.files import write_whole
 from fastdet.interrupts import stop_if_interrupted
 from fastdet.jobs.claims import OutputFolder
+from fastdet.jobs.picture_keeper import PictureKeeper
 from fastdet.jobs.sources import JobSource
 from fastdet.jobs.writers import Writer
 from fastdet.media.choice import Position
@@ -51,7 +52,7 @@ def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[J
 
 
 class FeedWriter(Writer):
-    """Saves a feed's records and drawn video, in files that are named by when they began.
+    """Saves a feed's records, drawn video and pictures, in files that are named by their time.
 
     A camera begins a new file for each stretch of the clock, and its files are finished however
     the job ends. A pipe has one file for each run, which is finished only if its video ends.
@@ -63,6 +64,7 @@ class FeedWriter(Writer):
         self._is_camera, self._seconds, self._stretch = source.feed.is_camera, source.roll, 0.0
         self._piece: Piece | None = None
         self._base, self._has_noted_damage = self._path, False
+        self.keeps_pictures, self._keeper = self._is_camera, PictureKeeper(self._path)
 
     def open(self) -> None:
         if self._is_camera:
@@ -76,11 +78,14 @@ class FeedWriter(Writer):
             stated = re.search(r" \(run (\d+)\)$", last.record(1)["source"])
             self.label += f" (run {1 + max(len(earlier), int(stated[1]) if stated else 0)})"
 
+    def offer_picture(self, record: Record, bgr: Callable[[], np.ndarray]) -> None:
+        self._keeper.offer(record, bgr)
+
     def write(self, record: Record, drawn: np.ndarray | None) -> None:
         if self._journal is None:
             now = datetime.now(UTC)
             self._stretch = now.timestamp() // self._seconds
-            self._base = self._path / f"{now:%Y%m%dT%H%M%S}.{now.microsecond // 1000:03}Z"
+            self._base = self._path / paths.stamp_of(now)
             self._journal = Journal(paths.output_path(self._base, "jsonl", is_video=True))
         self._journal.append(record)
         if drawn is not None:

@@ -161,9 +161,12 @@ class Runner:
         if reader.write_error:
             return False
         try:
-            labels = self._options.draws_labels
-            drawn = draw_record(record, self._names, frame.bgr(), labels) if frame.bgr else None
-            reader.writer.write(record, drawn)
+            writer, labels, drawn = reader.writer, self._options.draws_labels, None
+            if frame.bgr and writer.keeps_pictures:
+                writer.offer_picture(record, frame.bgr)
+            if frame.bgr and (writer.draws or not writer.keeps_pictures):
+                drawn = draw_record(record, self._names, frame.bgr(), labels)
+            writer.write(record, drawn)
         except FastdetError as error:
             reader.write_error = _unless_disk_is_full(error)
             return False

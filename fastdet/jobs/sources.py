@@ -14,7 +14,7 @@ from typing import ClassVar
 from fastdet.files import OnFailure, SourceError, absolute, listed_paths, naming
 from fastdet.media.suffixes import IMAGE_SUFFIXES, VIDEO_SUFFIXES
 from fastdet.store.own_files import OwnFiles
-from fastdet.store.paths import DRAWING
+from fastdet.store.paths import DRAWING, FEED_MARK, KEPT_PICTURES
 from fastdet_kernels.errors import FastdetError
 
 _RESULT = re.compile(r"(.*)\.(jsonl(\.partial)?|csv|parquet|(coco|darknet)\.json)", re.DOTALL)
@@ -143,6 +143,9 @@ def _media_among(files: Iterable[Path], top: Path, others: set[Path]) -> list[Pa
     """
     own, media, own_at_top = OwnFiles(top), [], []
     for file in files:
+        is_in_pictures = file.parent.name == KEPT_PICTURES and file.parent != top
+        if is_in_pictures and (file.parents[1] / FEED_MARK).exists():  # A camera's job kept it.
+            continue
         maker = own.folder_that_lists(file)
         if _is_media(file):
             if maker is None:

@@ -33,9 +33,11 @@ class Writer:
         discarded: The records that the video's parts counted, but that have to be made again.
         stored: An earlier run's records of the first frames to come, which need no detection.
         draws: `write` wants the annotated picture.
+        keeps_pictures: `offer_picture` wants each frame, before `write` gets its record.
     """
 
     info: "VideoInfo"
+    keeps_pictures = False
 
     def __init__(self, source: JobSource) -> None:
         self.source, self.label = source, source.label
@@ -54,6 +56,8 @@ class Writer:
 
     def note_damage(self, problem: str) -> None:
         self.damage = self.damage or problem
+
+    def offer_picture(self, record: Record, bgr: Callable[[], np.ndarray]) -> None: ...
 
     def write(self, record: Record, drawn: np.ndarray | None) -> None: ...
 

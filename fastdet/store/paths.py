@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from datetime import datetime
 from pathlib import Path
 
 from fastdet.options import Format
@@ -17,6 +18,8 @@ TABLE_SUFFIXES: dict[Format, str] = {
 DRAWING = re.compile(r".*\.drawn((\.\d+)?\.jpg|(\.\d+\.partial)?\.mp4)", re.DOTALL)
 FEED_FOLDER = ".live"
 """How the name of the folder with a camera's or a pipe's results ends."""
+KEPT_PICTURES = "pictures"
+"""The folder, in a camera's own, for the frames that its job keeps."""
 FEED_MARK = ".fastdet-feed"
 """This file marks a feed's folder. It holds the class names' digest, unless they are mixed."""
 OWN_FILES = ".fastdet-report"
@@ -38,6 +41,11 @@ def with_ending(base: Path, ending: str) -> Path:
         return base.with_name(base.name + ending)
     ending = f"~{hashlib.sha256(name).hexdigest()[:16]}{ending}"
     return base.with_name(name[: _MOST_NAME_BYTES - len(ending)].decode(errors="ignore") + ending)
+
+
+def stamp_of(utc: datetime) -> str:
+    """A time as the name of a feed's file."""
+    return f"{utc:%Y%m%dT%H%M%S}.{utc.microsecond // 1000:03}Z"
 
 
 def output_path(base: Path, kind: str, is_video: bool) -> Path:
