@@ -5,12 +5,13 @@ import math
 import os
 import re
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain, groupby, takewhile
 from operator import itemgetter
 from pathlib import Path
+from typing import Any
 
 from fastdet import catalogue
 from fastdet.addresses import is_address
@@ -20,11 +21,13 @@ from fastdet.store import ledger
 from fastdet.store.feed_folders import has_only_names
 from fastdet.store.fingerprint import Fingerprint
 from fastdet.store.inventory import StoredSource, stored_in, superseded
+from fastdet.store.kept_pictures import KeptPictures
 from fastdet.store.paths import FEED_FOLDER, FEED_MARK, OWN_FILES, damage_note, with_ending
 from fastdet.store.records import Record, is_whole_line, parse_record, read_records
 from fastdet_kernels.errors import FastdetError
 
 _RUN_AGAIN = "Run `fastdet detect` on it again"
+_LONGER_THAN_ANY_VIDEO = 1e9  # Seconds. Unix time passed this in 2001.
 
 
 @dataclass(eq=False)
@@ -40,7 +43,11 @@ class SavedSource:
     """The records can be read once, and only until the next source is asked for."""
     entry: ledger.SourceEntry | None
     is_feed: bool = False
-    """The source was a camera or a pipe, whose pictures are gone."""
+    """The source was a camera or a pipe, which leaves no file to decode."""
+    is_camera: bool = False
+    """Its records hold Unix times."""
+    pictures: KeptPictures | None = None
+    """The frames that a camera's job has kept."""
     given_rate: float | None = None
     """The frame rate from which the records' times were made anew, for a video that states none."""
 
@@ -74,8 +81,7 @@ class SavedResults:
         self._loose: list[Path] = []
         settings = ledger.stored_settings(path)
         self.settings = settings or {}
-        inside = [path] if path.name.endswith(FEED_FOLDER) else path.glob(f"*{FEED_FOLDER}")
-        self._feeds = sorted(x for x in inside if x.is_dir() and (x / FEED_MARK).exists())
+        self._feeds = feed_folders_in(path)
         if settings is not None:
             self._list_stored()
         elif path not in self._feeds:
@@ -93,12 +99,15 @@ class SavedResults:
         """Every frame, decoded as the job decoded it."""
         return FrameChoice(track=self.settings.get("track"), value_range=self.settings.get("range"))
 
-    def sources(self) -> Iterator[SavedSource]:
-        for stored in self._stored:
-            yield from self._sources_in(stored.records, stored.name, stored.entry)
+    def sources(self, order: Callable[[Path], Any] | None = None) -> Iterator[SavedSource]:
+        """`order` is a key that sorts files by their sources' names. Feeds come last."""
+        files: list[tuple[Path, Path, ledger.SourceEntry | None]]
+        files = [(x.records, x.name, x.entry) for x in self._stored]
         for file in self._loose:
             name = re.sub(r"\.jsonl(\.partial)?$", "", str(file.relative_to(self.folder)))
-            yield from self._sources_in(file, Path(name), None)
+            files.append((file, Path(name), None))
+        for each in sorted(files, key=lambda x: order(x[1])) if order else files:
+            yield from self._sources_in(*each)
         for folder in self._feeds:
             yield from self._runs_in(folder)
 
@@ -167,7 +176,10 @@ class SavedResults:
             # A file of printed records holds many sources, and is named after none of them.
             own_name = name if entry or Path(label).name == name.name else Path(label)
             is_video, whole = first["time"] is not None, chain([first], records)  # noqa: B031
-            yield SavedSource(label, _relative(own_name), is_video, whole, entry)
+            is_camera = is_from_camera(first)
+            yield SavedSource(
+                label, _relative(own_name), is_video, whole, entry, is_camera, is_camera
+            )
         if label is None:
             self._note_no_records(name, entry)
 
@@ -195,7 +207,10 @@ class SavedResults:
         for name, pairs in groupby(in_runs(), itemgetter(0)):
             records = map(itemgetter(1), pairs)
             first = next(records)
-            yield SavedSource(first["source"], name, True, chain([first], records), None, True)
+            source = SavedSource(first["source"], name, True, chain([first], records), None, True)
+            if is_from_camera(first):
+                source.is_camera, source.pictures = True, KeptPictures(folder)
+            yield source
 
     def _records(
         self, file: Path, name: Path, keeps_ids: bool = False, is_feed: bool = False
@@ -236,6 +251,16 @@ class SavedResults:
             lists.append(json.loads(read_text(ledger.names_path(self.path), 64)))
         digest = self.settings.get("names")
         return next((tuple(x) for x in lists if ledger.digest_of(x) == digest), ())
+
+
+def feed_folders_in(path: Path) -> list[Path]:
+    """The folders of cameras and pipes in an output folder, or `path` itself if it is one."""
+    inside = [path] if path.name.endswith(FEED_FOLDER) else path.glob(f"*{FEED_FOLDER}")
+    return sorted(x for x in inside if x.is_dir() and (x / FEED_MARK).exists())
+
+
+def is_from_camera(record: Record) -> bool:
+    return (record["time"] or 0) > _LONGER_THAN_ANY_VIDEO
 
 
 def _record_files(folder: Path) -> Iterator[Path]:
