@@ -11,17 +11,19 @@ import yaml
 
 from fastdet.files import naming, write_whole
 from fastdet.media.choice import FrameChoice
+from fastdet.media.jpeg_files import save_jpeg
 from fastdet.options import Format
-from fastdet.report.destination import LOCK, ReportFolder
+from fastdet.report.clocks import Clocks
+from fastdet.report.destination import LOCK, ReportFolder, WriteRows
 from fastdet.report.pictures import (
     failing_alone,
-    save_jpeg,
     seeker_of,
     why_no_pictures,
     with_pictures,
 )
 from fastdet.report.safe_names import safe_name
 from fastdet.report.selection import Selection
+from fastdet.report.splitting import validation_pictures
 from fastdet.store import paths
 from fastdet.store.drawings import DrawnVideo, draw_record, save_drawn_image
 from fastdet.store.formats import (
@@ -31,6 +33,7 @@ from fastdet.store.formats import (
     with_file_name,
     yolo_labels,
 )
+from fastdet.store.own_files import SPLITS
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedResults, SavedSource
 from fastdet.written_paths import comparable
@@ -81,21 +84,56 @@ class Converter:
         )
         path = self._out / f"detections{paths.TABLE_SUFFIXES.get(kind, '.jsonl')}"
         has_stills = bool(self._results.settings.get("skip-still"))
-        export_table(records, kind, self._results.names, path, has_stills)
+        export_table(records, kind, self._selection.names, path, has_stills)
 
-    def export_dataset(self, kind: Format) -> None:
-        """Write pictures and labels as one split, `train`, in the layout of COCO or of YOLO."""
-        names = self._results.names
-        if kind == "coco":
-            path = self._out / "annotations" / "instances_train.json"
-            export_table(self._saved_as_images(), kind, names, path)
-            return
-        for record in self._saved_as_images():
-            path = Path(self._out, "labels", "train", record["source"]).with_suffix(".txt")
-            write_whole(path, yolo_labels(record).encode())
-        settings = {"train": "images/train", "val": "images/train", "names": dict(enumerate(names))}
-        text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
-        write_whole(self._out / "data.yaml", text.encode())
+    def export_dataset(self, kind: Format, validation_share: float) -> Counter[str]:
+        """Write pictures and labels in the layout of COCO or of YOLO. Returns each split's size."""
+        ids, every_name = self._selection.class_ids(), self._selection.names
+        names, numbers = [every_name[x] for x in ids], {x: new for new, x in enumerate(ids)}
+        usable = (x for x in self._for_dataset() if not why_no_pictures(self._results, x))
+        validation = validation_pictures(usable, Clocks(self._selection), validation_share)
+        splits, sizes, taken = SPLITS[: 1 + bool(validation)], Counter[str](), set[str]()
+
+        def saved_as_images(split: str, write_origins: WriteRows) -> Iterator[Record]:
+            """Save each picture under a unique name, and yield the record of that photo."""
+            for source in self._for_dataset():
+                own = (
+                    x
+                    for x in source.records
+                    if ((x["source"], x["frame"]) in validation) == (split == "val")
+                )
+                with failing_alone(self._results, source):
+                    for record, bgr in with_pictures(self._results, source, own):
+                        name = _unique_name(source, record["frame"], taken)
+                        save_jpeg(bgr, self._out / "images" / split / name)
+                        write_origins(
+                            [(name, record["source"], record["frame"], record["time"], split)]
+                        )
+                        sizes[split] += 1
+                        found = [x for x in record["detections"] if x["class_id"] in numbers]
+                        found = [x | {"class_id": numbers[x["class_id"]]} for x in found]
+                        yield record | {
+                            "source": name,
+                            "frame": 0,
+                            "time": None,
+                            "detections": found,
+                        }
+
+        with ReportFolder(self._out).table("origins.csv", ("file", *COLUMNS[:3], "split")) as write:
+            for split in splits:
+                records = saved_as_images(split, write)
+                if kind == "coco":
+                    path = self._out / "annotations" / f"instances_{split}.json"
+                    export_table(records, kind, names, path)
+                    continue
+                for record in records:
+                    path = Path(self._out, "labels", split, record["source"]).with_suffix(".txt")
+                    write_whole(path, yolo_labels(record).encode())
+        if kind == "yolo":
+            settings = {**{x: f"images/{x}" for x in splits}, "names": dict(enumerate(names))}
+            text = yaml.safe_dump(settings, allow_unicode=True, sort_keys=False)
+            write_whole(self._out / "data.yaml", text.encode())
+        return sizes
 
     def draw(self, labels: bool) -> None:
         for source in self._sources():
@@ -126,26 +164,16 @@ class Converter:
             records = iter(pages)
         export_frame_labels(records, source.name.stem, paths.labels_folder(base))
 
-    def _saved_as_images(self) -> Iterator[Record]:
-        """Save each record's picture under a unique name, and yield the record of that photo."""
-        taken: set[str] = set()
-        with ReportFolder(self._out).table("origins.csv", ("file", *COLUMNS[:3])) as write:
-            for source in self._sources(as_objects=True):
-                # A still frame repeats an earlier one, and its boxes were not found in it.
-                records = (x for x in source.records if not x.get("still"))
-                with failing_alone(self._results, source):
-                    for record, bgr in with_pictures(self._results, source, records):
-                        name = _unique_name(source, record["frame"], taken)
-                        save_jpeg(bgr, self._out / "images" / "train" / name)
-                        write([(name, record["source"], record["frame"], record["time"])])
-                        yield record | {"source": name, "frame": 0, "time": None}
+    def _for_dataset(self) -> Iterator[SavedSource]:
+        for source in self._sources(as_objects=True):
+            # A still frame repeats an earlier one, and its boxes were not found in it.
+            yield replace(source, records=(x for x in source.records if not x.get("still")))
 
     def _draw(self, source: SavedSource, labels: bool) -> None:
         results, base = self._results, self._out / source.name
         pairs = with_pictures(results, source, source.records)
-        drawings = (
-            (record, draw_record(record, results.names, bgr, labels)) for record, bgr in pairs
-        )
+        names = self._selection.names
+        drawings = ((record, draw_record(record, names, bgr, labels)) for record, bgr in pairs)
         if not source.is_video:
             for record, bgr in drawings:
                 save_drawn_image(bgr, paths.page_drawing(base, record["frame"]))

@@ -4,14 +4,17 @@ import sys
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
 from fastdet.plain_data import Detection
+from fastdet.report import clocks
+from fastdet.report.clocks import Clock
 from fastdet.report.pace import marking_outages
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedSource
 
-COLUMNS = "source", "start", "end", "name", "score", "frame", "time", "count"
+COLUMNS = "source", "start", "end", "name", "score", "frame", "time", "count", *clocks.COLUMNS
 _SLACK = 0.002  # Matroska rounds each time to a millisecond.
 
 
@@ -23,43 +26,78 @@ class ClassEvent:
     name: str
     start: float | None
     end: float | None = None
-    count: int = 0
-    """The most objects of the class in one frame."""
     score: float = -1.0
-    """The best score. The fields below describe the first frame that has it."""
+    """The best score. `frame` and `time` tell the first frame that has it."""
     frame: int = 0
     time: float | None = None
+    further_scores: tuple[float, ...] = ()
+    """The best score that a frame's second best object had, that of a third, and so on."""
+    kept_at: float | None = None
+    """For a camera, the time of the best frame that was kept. The fields below then describe it."""
     width: int = 0
     height: int = 0
     boxes: "array[float]" = field(default_factory=lambda: array("f"))
-    """The corners of each of the class's boxes, one after another. A list takes 8 times more."""
+    """The corners and the score of each box, one after another. A list takes 8 times more."""
+
+    @property
+    def count(self) -> int:
+        """The most objects of the class in one frame."""
+        return 1 + len(self.further_scores)
+
+    def clip_span(self) -> tuple[float, float]:
+        return self.start or 0, self.end or 0
 
     def add(self, record: Record, found: list[Detection]) -> None:
-        self.end, self.count = record["time"], max(self.count, len(found))
-        if (score := max([x["score"] for x in found])) > self.score:
-            self.score, self.frame, self.time = score, record["frame"], record["time"]
-            self.width, self.height = record["width"], record["height"]
-            self.boxes = array("f", [corner for x in found for corner in x["box"]])
+        time = self.end = record["time"]
+        score = found[0]["score"]
+        if len(found) > 1:
+            score, *further = sorted([x["score"] for x in found], reverse=True)
+            pairs = zip_longest(further, self.further_scores, fillvalue=0.0)
+            self.further_scores = tuple([a if a > b else b for a, b in pairs])
+        if score > self.score:
+            self.score, self.frame, self.time = score, record["frame"], time
+            if self.kept_at is None:
+                self.show(record, found, is_kept=False)
+        is_kept = self.source.pictures is not None and time in self.source.pictures
+        if is_kept and (self.kept_at is None or score > max(self.boxes[4::5])):
+            self.show(record, found, is_kept=True)
+
+    def show(self, record: Record, found: list[Detection], is_kept: bool) -> None:
+        """Make this frame the event's picture."""
+        self.width, self.height = record["width"], record["height"]
+        self.boxes = array("f", [value for x in found for value in (*x["box"], x["score"])])
+        self.kept_at = record["time"] if is_kept else None
 
 
 @dataclass
 class Timeline:
-    """One source's events in order of their start, and the stretch that its records cover."""
+    """One source's events in order of their start."""
 
     source: SavedSource
     events: list[ClassEvent] = field(default_factory=list)
-    empty_pages: list[int] = field(default_factory=list)
+    pages_without_events: list[int] = field(default_factory=list)
     frames: int = 0
-    start: float = 0.0
-    end: float = 0.0
+    watched: list[list[float]] = field(default_factory=list)
+    """The start and the end of each stretch that its records cover without an outage."""
 
-    def rows(self) -> Iterable[tuple[Any, ...]]:
+    def rows(self, clock: Clock | None, empty_pages: Iterable[int]) -> Iterable[tuple[Any, ...]]:
         """`COLUMNS` for each event, and a row without a class for each empty page of an image."""
         label = self.source.label
         for x in self.events:
-            yield label, x.start, x.end, x.name, x.score, x.frame, x.time, x.count
-        for page in self.empty_pages:
-            yield label, None, None, None, None, page, None, 0
+            when = clocks.clock_cells(clock, x.start, x.end)
+            yield label, x.start, x.end, x.name, x.score, x.frame, x.time, x.count, *when
+        for page in empty_pages:
+            yield (
+                label,
+                None,
+                None,
+                None,
+                None,
+                page,
+                None,
+                0,
+                *clocks.clock_cells(clock, None, None),
+            )
 
 
 def find_events(source: SavedSource, gap: float) -> Timeline:
@@ -87,8 +125,8 @@ def find_events(source: SavedSource, gap: float) -> Timeline:
                 timeline.events.append(latest[name])
             latest[name].add(record, group)
         if not by_name and not source.is_video:
-            timeline.empty_pages.append(record["frame"])
-        if not timeline.frames:
-            timeline.start = time
-        timeline.frames, timeline.end = timeline.frames + 1, time
+            timeline.pages_without_events.append(record["frame"])
+        if follows_outage or not timeline.frames:
+            timeline.watched.append([time, time])
+        timeline.frames, timeline.watched[-1][1] = timeline.frames + 1, time
     return timeline

@@ -1,149 +1,131 @@
-// Users' names reach the page only as text nodes. Only the first cards and timelines are built.
-"use strict";
-const byId = (id) => document.getElementById(id);
-const data = JSON.parse(byId("data").textContent);
-const events = data.events.map(
-  ([source, kind, start, end, score, frame, count, width, height, boxes, thumbnail, clip]) =>
-    ({ source, kind, start, end, score, frame, count, width, height, boxes, thumbnail, clip }));
-const tracks = new Map(data.tracks ?? []);
-const chosenKinds = new Set();
-const CARDS = 60, TIMELINES = 8, TIMELINE_WIDTH = 1000;
+// The filters, which live in the address so that Back and a reload keep them, and what they show.
+const CARDS = 60, PHOTOS = 300, TIMELINES = 8;
+const photosOf = (rows) => rows.map(([name, clock]) => ({ name, clock }));
+const VIEWS = [
+  { key: "arrivals", noun: "arrival", title: "Arrivals", items: arrivals },
+  { key: "events", noun: "event", title: "Events", items: events },
+  { key: "empty", noun: "empty photo", title: "Empty photos", items: photosOf(data.empty), isOfPhotos: true },
+  { key: "others", noun: "other photo", title: "Photos of other things", items: photosOf(data.others), isOfPhotos: true },
+].filter((x) => (x.isOfPhotos ? x.items.length : x.items));
+const byClock = (a, b) => (a.clock === null) - (b.clock === null) || a.clock - b.clock;
 const ORDERS = {
-  time: () => 0,
-  score: (a, b) => b.score - a.score,
-  length: (a, b) => b.end - b.start - (a.end - a.start),
+  time: (list) => list.sort(byClock),
+  latest: (list) => list.sort(byClock).reverse(),
+  score: (list) => list.sort((a, b) => b.score - a.score),
+  length: (list) => list.sort((a, b) => b.end - b.start - (a.end - a.start)),
 };
+const LOWEST = Math.round(byId("score").min * 100);
+const NO_FILTERS = { score: LOWEST, source: "", classes: [], period: null };
+// A Mac stores "é" in a file's name as two characters, and a keyboard gives one.
+const searchable = (text) => text.normalize("NFC").toLowerCase();
+const sourceNames = data.sources.map(({ name }) => searchable(name));
+const view = () => VIEWS.find((x) => x.key === filters.view) ?? VIEWS[0];
+let filters;
 
-function fill(node, attributes, children) {
-  for (const [key, value] of Object.entries(attributes)) {
-    if (key === "onclick") node.onclick = value;
-    else node.setAttribute(key, value);
-  }
-  node.append(...children.filter(Boolean));
-  return node;
-}
-const html = (tag, attributes, ...children) => fill(document.createElement(tag), attributes, children);
-const svg = (tag, attributes, ...children) =>
-  fill(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-const span = (kind, text) => html("span", { class: kind }, text);
-// Golden-angle steps keep the commonest classes apart.
-const colour = (kind) => `--colour: oklch(0.7 0.17 ${(kind * 137.5 + 250) % 360})`;
-const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count === 1 ? "" : "s"}`;
-
-function clock(seconds, decimals = 0) {
-  // A camera's records hold Unix time.
-  if (seconds > 1e9) return new Date(seconds * 1000).toLocaleString([], { dateStyle: "short", timeStyle: "medium" });
-  const time = Math.max(0, seconds).toFixed(decimals), minutes = Math.floor(time / 60);
-  const rest = (time % 60).toFixed(decimals).padStart(decimals ? 3 + decimals : 2, "0");
-  const start = minutes < 60 ? minutes : `${Math.floor(minutes / 60)}:${String(minutes % 60).padStart(2, "0")}`;
-  return `${start}:${rest}`;
+function readFilters() {
+  const given = new URLSearchParams(location.hash.slice(1));
+  const period = data.periods.findIndex(([start]) => String(start) === given.get("period"));
+  filters = {
+    view: given.get("view"),
+    order: Object.hasOwn(ORDERS, given.get("order")) ? given.get("order") : "time",
+    score: Math.min(Math.max(Math.round(given.get("score") * 100) || 0, LOWEST), 100),
+    source: given.get("source") ?? "",
+    classes: given.getAll("class").filter((name) => data.classes.includes(name)),
+    period: period < 0 ? null : period,
+  };
 }
 
-function classButton({ name, events: count, seconds, photos }, kind) {
-  const facts = [
-    seconds && `seen for ${clock(seconds)}`,
-    photos && `in ${counted(photos, "photo")}`,
-    tracks.has(name) && counted(tracks.get(name), "track"),
+function change(changes) {
+  const { view, order, score, source, classes, period } = Object.assign(filters, changes);
+  const pairs = [
+    ["view", view], ["order", order !== "time" && order], ["score", score > LOWEST && scoreText(score)], ["source", source],
+    ["period", period !== null && String(data.periods[period][0])], ...classes.map((name) => ["class", name]),
   ];
-  const onclick = ({ currentTarget }) => {
-    if (!chosenKinds.delete(kind)) chosenKinds.add(kind);
-    currentTarget.setAttribute("aria-pressed", chosenKinds.has(kind));
-    refresh();
-  };
-  return html("button", { class: "class", style: colour(kind), "aria-pressed": false, onclick },
-    html("div", { class: "row" }, html("b", {}, name), span("", counted(count, "event"))),
-    html("i", { style: `width: ${(100 * count) / data.classes[0].events}%` }),
-    span("quiet", facts.filter(Boolean).join(" · ")));
+  refresh();
+  history.replaceState(null, "", `#${new URLSearchParams(pairs.filter(([, value]) => value))}`);
 }
 
-function picture({ width, height, boxes, thumbnail }) {
-  const parts = [thumbnail === null
-    ? svg("rect", { class: "frame", width, height })
-    : svg("image", { href: data.thumbnails[thumbnail], width, height, preserveAspectRatio: "none" })];
-  for (const [kind, shapes] of Object.entries(data.marks)) {
-    for (const shape of shapes) {
-      const inFractions = shape.flat().every((value) => value <= 1);
-      const points = shape.map(([x, y]) => (inFractions ? [x * width, y * height] : [x, y]));
-      parts.push(svg(kind === "line" ? "polyline" : "polygon", { class: kind, points }));
-    }
-  }
-  let d = "";
-  for (let i = 0; i < boxes.length; i += 4) d += `M${boxes[i]} ${boxes[i + 1]}H${boxes[i + 2]}V${boxes[i + 3]}H${boxes[i]}Z`;
-  parts.push(svg("path", { class: "halo", d }), svg("path", { class: "box", d }));
-  return svg("svg", { viewBox: `0 0 ${width} ${height}` }, ...parts);
+const toggleClass = (name) =>
+  change({ classes: filters.classes.includes(name) ? filters.classes.filter((x) => x !== name) : [...filters.classes, name] });
+
+function showFilters() {
+  const { score, source, order, classes, period } = filters;
+  const chip = (text, style, onclick) => html("button", { class: "plain chip", style, onclick, "aria-label": `Remove the filter ${text}` }, text);
+  byId("score").value = byId("least").textContent = scoreText(score);
+  if (byId("source").value !== source) byId("source").value = source;
+  byId("order").value = order;
+  byId("chosen").replaceChildren(
+    ...classes.map((name) => chip(name, colour(data.classes.indexOf(name)), () => toggleClass(name))),
+    ...(period === null ? [] : [chip(periodText(period), "", () => change({ period: null }))]));
+  byId("clear").hidden = score === LOWEST && !source && !classes.length && period === null;
 }
 
-function card(event) {
-  const { name } = data.classes[event.kind];
-  const when = event.start === null
-    ? event.frame && `page ${event.frame}`
-    : clock(event.start, 1) + (event.end > event.start ? ` – ${clock(event.end, 1)}` : "");
-  return html("article", { class: "event", style: colour(event.kind) },
-    html("button", { onclick: () => byId("closer").open || lookCloser(event), "aria-label": `Picture of ${name}` }, picture(event)),
-    html("div", { class: "caption" },
-      html("div", { class: "row" },
-        html("div", {}, html("b", { class: "name" }, name), event.count > 1 && span("quiet", ` up to ${event.count}`)),
-        span("score", event.score.toFixed(2))),
-      html("div", { class: "row quiet" }, span("source", data.sources[event.source].name), span("when", when)),
-      event.clip && html("a", { href: event.clip }, "Play the clip")));
-}
-
-function lookCloser(event) {
-  byId("closer").replaceChildren(card(event));
-  byId("closer").showModal();
-}
-
-function timeline([source, own]) {
-  const { name, span: [start, end] } = data.sources[source];
-  const scale = TIMELINE_WIDTH / (end - start || 1), lanes = [];
-  for (const event of own) (lanes[event.kind] ??= []).push(event);
-  const rows = lanes.flatMap((lane, kind) => {
-    const d = lane.map((event) => {
-      const width = Math.max(3, (event.end - event.start) * scale);
-      return `M${Math.min((event.start - start) * scale, TIMELINE_WIDTH - 3)} 0h${width}v1h${-width}Z`;
-    });
-    const onclick = ({ clientX, currentTarget }) => {
-      const { left, width } = currentTarget.getBoundingClientRect();
-      const time = start + ((clientX - left) / width) * (end - start);
-      const distance = (event) => Math.max(event.start - time, time - event.end);
-      lookCloser(lane.reduce((a, b) => (distance(b) < distance(a) ? b : a)));
-    };
-    const attributes = { viewBox: `0 0 ${TIMELINE_WIDTH} 1`, preserveAspectRatio: "none", style: colour(kind), onclick };
-    return [span("quiet", data.classes[kind].name), svg("svg", attributes, svg("path", { d: d.join("") }))];
-  });
-  const ticks = [0, 0.25, 0.5, 0.75, 1].map((x) => span("", clock(start + x * (end - start), end - start < 20 ? 1 : 0)));
-  return html("div", { class: "timeline" },
-    html("div", { class: "title row" }, html("b", {}, name), span("quiet", counted(own.length, "event"))),
-    ...rows, own.length && html("div", { class: "axis row quiet" }, ...ticks));
-}
-
-function showInSteps(id, items, build, step) {
-  const list = byId(id), more = byId(`more-${id}`);
-  more.onclick = () => {
-    list.append(...items.slice(list.children.length, list.children.length + step).map((x) => build(x)));
-    const left = items.length - list.children.length;
-    more.hidden = !left;
-    more.textContent = `Show more (${left.toLocaleString("en")} left)`;
-  };
-  list.replaceChildren();
-  more.onclick();
+function noteOn({ items, isOfPhotos }) {
+  if (isOfPhotos) return "Of the filters, only the source applies to this list.";
+  if (items !== events) return "";
+  return [
+    filters.score > LOWEST && events.some((x) => x.start !== null) && "Starts, ends and lengths do not follow the score filter. For that, make a report with --conf.",
+    filters.period !== null && "The chosen period does not apply to events.",
+  ].filter(Boolean).join(" ");
 }
 
 function refresh() {
-  const least = Number(byId("score").value), text = byId("source").value.trim().toLowerCase();
-  const fits = data.sources.map(({ name }) => name.toLowerCase().includes(text));
-  const shown = events.filter(
-    (x) => x.score >= least && fits[x.source] && (!chosenKinds.size || chosenKinds.has(x.kind)));
-  const videos = new Map(data.sources.flatMap((x, source) => (x.span && fits[source] ? [[source, []]] : [])));
-  for (const event of shown) videos.get(event.source)?.push(event);
-  byId("least").value = least.toFixed(2);
-  byId("shown").textContent = `${shown.length.toLocaleString("en")} of ${events.length.toLocaleString("en")}`;
-  const emptyLast = [...videos].sort((a, b) => !a[1].length - !b[1].length);
-  showInSteps("timelines", emptyLast, timeline, TIMELINES);
-  showInSteps("events", shown.sort(ORDERS[byId("order").value]), card, CARDS);
+  const focused = document.activeElement?.id, text = searchable(filters.source.trim()), current = view();
+  const fits = sourceNames.map((name) => name.includes(text));
+  const kinds = new Set(filters.classes.map((name) => data.classes.indexOf(name)));
+  const passes = (x) => x.score >= filters.score && fits[x.source];
+  const hasClass = (x) => !kinds.size || kinds.has(x.kind);
+  const inPeriod = (x) => filters.period === null || x.period === undefined || x.period === filters.period;
+  const left = (items) => items.filter((x) => passes(x) && hasClass(x) && inPeriod(x));
+  const lists = new Map(VIEWS.map((x) => [x, x.isOfPhotos ? x.items.filter(({ name }) => searchable(name).includes(text)) : left(x.items)]));
+  const shown = lists.get(current);
+
+  showFilters();
+  byId("views").replaceChildren(...VIEWS.map((x) =>
+    html("button", { id: `view-${x.key}`, class: "tile", "aria-pressed": x === current, onclick: () => change({ view: x.key }) },
+      html("b", {}, grouped(lists.get(x).length)), x.noun + (lists.get(x).length === 1 ? "" : "s"))));
+  byId("lines").replaceChildren(...lineTotals(left(crossings)));
+  const forChart = (items) => items.filter((x) => passes(x) && hasClass(x));
+  byId("charts").replaceChildren(...(data.periods.length ? [
+    arrivals && chart("arrival", forChart(arrivals), (x) => data.classes[x.kind] + (x.zone ? `, ${zoneText(x.zone)}` : "")),
+    data.lines.length && chart("crossing", forChart(crossings), (x) => `Line ${x.line}: ${data.classes[x.kind]} ${x.direction}`),
+  ].filter(Boolean) : []));
+  byId("totals").hidden = Boolean(current.isOfPhotos);
+  if (!current.isOfPhotos) byId("classes").replaceChildren(...classTotals(current.items.filter((x) => passes(x) && inPeriod(x))));
+
+  const cameraOf = (source) => data.sources[source].camera ?? source;
+  const videos = current.isOfPhotos ? [] : [...data.sources.keys()].filter((x) => data.sources[x].watched && fits[x]);
+  const byCamera = groupBy(videos.length ? shown : [], (x) => cameraOf(x.source));
+  const timelines = [...groupBy(videos, cameraOf)].map(([camera, sources]) => [sources, byCamera.get(camera) ?? []]);
+  byId("times").hidden = !timelines.length;
+  showInSteps("timelines", timelines.sort((a, b) => !a[1].length - !b[1].length), timeline, TIMELINES);
+
+  byId("listed").textContent = current.title;
+  byId("shown").textContent = `${grouped(shown.length)} of ${grouped(current.items.length)}`;
+  byId("note").textContent = noteOn(current);
+  byId("events").className = current.isOfPhotos ? "names" : "";
+  ORDERS[filters.order](shown);
+  const photo = ({ name, clock }) => html("div", { class: "row photo" }, span("source", name), span("quiet", clock === null ? "" : clockText(clock)));
+  showInSteps("events", shown, current.isOfPhotos ? photo : (x) => card(x, shown), current.isOfPhotos ? PHOTOS : CARDS);
+  if (focused && document.activeElement?.id !== focused) byId(focused)?.focus({ preventScroll: true });
 }
 
-byId("classes").append(...data.classes.map(classButton));
-for (const id of ["score", "source", "order"]) byId(id).oninput = refresh;
-byId("closer").onclick = () => byId("closer").close();
+byId("score").oninput = ({ target }) => change({ score: Math.round(target.value * 100) });
+byId("source").oninput = ({ target }) => change({ source: target.value });
+byId("order").oninput = ({ target }) => change({ order: target.value });
+byId("clear").onclick = () => {
+  change(NO_FILTERS);
+  byId("score").focus();
+};
+byId("skip").onclick = () => byId("main").focus();
+byId("to-problems")?.addEventListener("click", (event) => {
+  event.preventDefault(); // The address holds the filters.
+  byId("problems").focus();
+});
+addEventListener("popstate", () => byId("closer").close());
+addEventListener("hashchange", () => {
+  readFilters();
+  refresh();
+});
+readFilters();
 refresh();

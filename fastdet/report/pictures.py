@@ -6,18 +6,20 @@ import re
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager
-from itertools import tee
+from itertools import accumulate, tee
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import cv2
 import numpy as np
 
-from fastdet.files import is_disk_full, replacing, write_whole
+from fastdet.files import is_disk_full, naming, replacing
 from fastdet.media.choice import Position
+from fastdet.media.jpeg_files import save_jpeg, shrunk
 from fastdet.report.destination import ReportFolder
 from fastdet.report.events import ClassEvent
 from fastdet.report.safe_names import distinct_names
+from fastdet.store.kept_pictures import KeptPictures
 from fastdet.store.ledger import digest_of
 from fastdet.store.paths import with_ending
 from fastdet.store.records import Record
@@ -27,19 +29,16 @@ from fastdet_kernels.errors import FastdetError
 if TYPE_CHECKING:
     from fastdet.media.video.seeking import Seeker
 
-_THUMBNAIL_SIDE = 480
+_THUMBNAIL_SIDE, _CLOSE_UP_SIDE = 480, 720
 _CLIP_MARGIN = 1.0  # Seconds before and after the event.
 _SAME_TIME = 1e-3
 _CROP_ENDING = re.compile(r"_\d+_\d+\.jpg$")
 
 
-def save_jpeg(bgr: np.ndarray, path: Path, quality: int = 95) -> None:
-    # Full chroma keeps the edges of small coloured objects.
-    chroma = cv2.IMWRITE_JPEG_SAMPLING_FACTOR, cv2.IMWRITE_JPEG_SAMPLING_FACTOR_444
-    is_encoded, data = cv2.imencode(".jpg", bgr, (cv2.IMWRITE_JPEG_QUALITY, quality, *chroma))
-    if not is_encoded:
-        raise FastdetError("the picture is too large for a JPEG file")
-    write_whole(path, data.tobytes())
+class Thumbnail(NamedTuple):
+    whole: Path
+    close_up: Path | None
+    """The event's `close_up_region` in more detail, if the picture has more."""
 
 
 @contextmanager
@@ -95,6 +94,14 @@ def pictures(
         yield bgr
 
 
+def _kept(kept: KeptPictures, positions: Iterable[Position]) -> Iterator[np.ndarray | None]:
+    for path in (kept.path(x.time) for x in positions):
+        with naming(path.name):
+            data = np.frombuffer(path.read_bytes(), np.uint8)
+        # A power cut can leave an empty file, which must not cost the later ones.
+        yield cv2.imdecode(data, cv2.IMREAD_COLOR) if len(data) else None
+
+
 def with_pictures(
     results: SavedResults, source: SavedSource, records: Iterable[Record]
 ) -> Iterator[tuple[Record, np.ndarray]]:
@@ -121,29 +128,66 @@ def explain_failures(results: SavedResults) -> None:
         results.problems[source.name] = f"no results: {cause}" if cause else general
 
 
+def close_up_region(event: ClassEvent) -> tuple[int, int, int, int]:
+    """The corners of the part of an event's picture that has its best box, and some more."""
+    scores = event.boxes[4::5]
+    x1, y1, x2, y2 = event.boxes[5 * scores.index(max(scores)) :][:4]
+    margin = max(x2 - x1, y2 - y1, 16) / 2
+    left, top = (
+        min(max(x1 - margin, 0), event.width - 1),
+        min(max(y1 - margin, 0), event.height - 1),
+    )
+    right, bottom = min(x2 + margin, event.width), min(y2 + margin, event.height)
+    return int(left), int(top), math.ceil(max(right, left + 1)), math.ceil(max(bottom, top + 1))
+
+
 def make_thumbnails(
     results: SavedResults, events: Sequence[ClassEvent], folder: ReportFolder
-) -> dict[ClassEvent, Path]:
-    """A thumbnail for each event of one source. It has no boxes, so later reports reuse it."""
-    source, paths = events[0].source, {}
-    if source.is_feed:
-        return {}
-    entry = source.entry
-    version = [entry.identity, entry.content, entry.settings] if entry else os.urandom(16).hex()
-    for event in events:
+) -> dict[ClassEvent, Thumbnail]:
+    """The pictures of one source's events. They have no boxes, so later reports reuse them."""
+    source, entry = events[0].source, events[0].source.entry
+    version: object = (
+        [entry.identity, entry.content, entry.settings] if entry else os.urandom(16).hex()
+    )
+
+    def claim(*what: object) -> Path:
         # With this ending, `fastdet detect` does not take it for a source.
-        name = f"{digest_of([str(source.name), version, event.frame])[:20]}.drawn.jpg"
-        paths[event] = folder.claim(Path("thumbnails", name))
-    lacking = {Position(x.frame, x.time or 0): x for x in events if not paths[x].exists()}
+        digest = digest_of([str(source.name), None if source.is_feed else version, *what])
+        return folder.claim(Path("thumbnails", f"{digest[:20]}.drawn.jpg"))
+
+    made, lacking = {}, dict[Position, list[ClassEvent]]()
+    for event in (x for x in events if x.kept_at or not source.is_feed):
+        frame = event.kept_at or event.frame
+        is_shrunk = max(event.width, event.height) > _THUMBNAIL_SIDE
+        close_up = claim(frame, close_up_region(event)) if is_shrunk else None
+        made[event] = Thumbnail(claim(frame), close_up)
+        if not all(path.exists() for path in made[event] if path):
+            position = (
+                Position(0, event.kept_at)
+                if event.kept_at
+                else Position(event.frame, event.time or 0)
+            )
+            lacking.setdefault(position, []).append(event)
     with failing_alone(results, source, needed=False):
-        positions = sorted(lacking)
-        for position, bgr in zip(positions, pictures(results, source, positions), strict=False):
-            event = lacking[position]
-            _check_size(bgr, event.height, event.width)
-            scale = min(1, _THUMBNAIL_SIDE / max(event.width, event.height))
-            size = math.ceil(event.width * scale), math.ceil(event.height * scale)
-            save_jpeg(cv2.resize(bgr, size, interpolation=cv2.INTER_AREA), paths[event], 75)
-    return {event: path for event, path in paths.items() if path.exists()}
+        positions, kept = sorted(lacking), source.pictures
+        pixels = _kept(kept, positions) if kept else pictures(results, source, positions)
+        for position, bgr in zip(positions, pixels, strict=False):
+            if bgr is None:
+                continue
+            first = lacking[position][0]
+            if not source.is_feed:
+                _check_size(bgr, first.height, first.width)
+            save_jpeg(shrunk(bgr, _THUMBNAIL_SIDE), made[first].whole, 75)
+            for event in lacking[position]:
+                if path := made[event].close_up:
+                    x1, y1, x2, y2 = (x * len(bgr) / event.height for x in close_up_region(event))
+                    part = bgr[int(y1) : math.ceil(y2), int(x1) : math.ceil(x2)]
+                    save_jpeg(shrunk(part, _CLOSE_UP_SIDE), path, 80)
+    return {
+        event: Thumbnail(whole, close_up if close_up and close_up.exists() else None)
+        for event, (whole, close_up) in made.items()
+        if whole.exists()
+    }
 
 
 def make_crops(
@@ -176,13 +220,14 @@ def make_clips(
     """A clip of each event of one video, with every frame, even those that were not detected on."""
     source, paths = events[0].source, {}
     for event in events:
-        name = f"{event.start or 0:09.3f}-{event.end or 0:09.3f}_{file_names[event.name]}.mp4"
+        start, end = event.clip_span()
+        name = f"{start:09.3f}-{end:09.3f}_{file_names[event.name]}.mp4"
         paths[event] = folder.claim(Path("clips", source.name, name))
     with failing_alone(results, source):
         seeker = seeker_of(results, source)
         # One pass for each class, so that few encoders are open at once.
         for name in dict.fromkeys(x.name for x in events):
-            _cut(seeker, [(_span(x), paths[x]) for x in events if x.name == name])
+            _cut(seeker, sorted({(_span(x), paths[x]) for x in events if x.name == name}))
     return {event: path for event, path in paths.items() if path.exists()}
 
 
@@ -200,19 +245,24 @@ def is_cut_from(file: Path, sources: Collection[Path]) -> bool:
 
 
 def _span(event: ClassEvent) -> tuple[float, float]:
-    return (event.start or 0) - _CLIP_MARGIN, (event.end or 0) + _CLIP_MARGIN
+    start, end = event.clip_span()
+    return start - _CLIP_MARGIN, end + _CLIP_MARGIN
 
 
 def _cut(seeker: "Seeker", clips: list[tuple[tuple[float, float], Path]]) -> None:
     from fastdet.media.video.writer import Piece
 
     waiting, rate, aspect = deque(clips), seeker.info.rate, seeker.info.pixel_aspect
-    begun: deque[tuple[float, Piece, ExitStack]] = deque()
+    begun: list[tuple[float, Piece, ExitStack]] = []
+    # One arrival's clip may lie within another's, and the seeker needs ends that rise.
+    ends = accumulate((end for (_, end), _ in clips), max)
+    spans = [(start, end) for ((start, _), _), end in zip(clips, ends, strict=True)]
     last = -math.inf
     with ExitStack() as everything:
-        for frame in everything.enter_context(closing(seeker.within([x for x, _ in clips]))):
-            while begun and begun[0][0] < frame.time:
-                begun.popleft()[2].close()
+        for frame in everything.enter_context(closing(seeker.within(spans))):
+            for ended in [x for x in begun if x[0] < frame.time]:
+                begun.remove(ended)
+                ended[2].close()
             bgr = frame.bgr()
             while waiting and waiting[0][0][0] <= frame.time:
                 (_, end), path = waiting.popleft()
@@ -222,5 +272,5 @@ def _cut(seeker: "Seeker", clips: list[tuple[tuple[float, float], Path]]) -> Non
             for _, piece, _ in begun:
                 piece.write(bgr, frame.time)
             last = frame.time
-        if waiting or last < clips[-1][0][1] - _CLIP_MARGIN - _SAME_TIME:
+        if waiting or last < spans[-1][1] - _CLIP_MARGIN - _SAME_TIME:
             raise FastdetError("it ends before its records do, so they come from another file")

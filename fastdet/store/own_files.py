@@ -3,9 +3,12 @@
 import csv
 import json
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 from fastdet.store.paths import OWN_FILES
+
+SPLITS = "train", "val"
 
 
 class OwnFiles:
@@ -45,14 +48,14 @@ def _listed_in(folder: Path) -> set[str]:
     with suppress(OSError):
         names = read_listing(folder)
     if "origins.csv" in names:  # A dataset lists its pictures there.
-        names |= {"data.yaml", "annotations/instances_train.json"}
+        names |= {"data.yaml", *(f"annotations/instances_{x}.json" for x in SPLITS)}
         with (
             suppress(OSError, csv.Error),
             (folder / "origins.csv").open(encoding="utf-8", errors="replace", newline="") as table,
         ):
             for row in filter(None, csv.reader(table)):
                 # A name that a spreadsheet would run has an apostrophe before it.
-                for name in row[0], row[0].removeprefix("'"):
-                    names.add(f"images/train/{name}")
-                    names.add(f"labels/train/{name.removesuffix('.jpg')}.txt")
+                for name, split in product((row[0], row[0].removeprefix("'")), SPLITS):
+                    names.add(f"images/{split}/{name}")
+                    names.add(f"labels/{split}/{name.removesuffix('.jpg')}.txt")
     return names

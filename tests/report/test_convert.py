@@ -85,17 +85,27 @@ def test_a_folder_with_files_is_never_written_to():
 def test_datasets_score_against_their_model_and_load_in_supervision(datasets):
     assert files("coco/images") == files("yolo/images")
     assert len({Path(x).stem.casefold() for x in files("coco/images")}) == 15
-    assert sorted(f"train/{x['file']}" for x in rows("coco/origins.csv")) == files("coco/images")
+    assert sorted(f"{x['split']}/{x['file']}" for x in rows("coco/origins.csv")) == files(
+        "coco/images"
+    )
     assert yaml.safe_load(Path("yolo/data.yaml").read_text())["names"] == dict(enumerate(NAMES))
-    annotations, detector = "coco/annotations/instances_train.json", api.load("squares.cfg")
-    for data in annotations, "yolo/data.yaml":
+    annotations, detector = "coco/annotations/instances_{}.json".format, api.load("squares.cfg")
+    for data in annotations("train"), annotations("val"), "yolo/data.yaml":
         assert api.evaluate(detector, data, metric="coco").metrics["ap50"] >= 0.95
     loader = pytest.importorskip("supervision").DetectionDataset
-    for dataset in (
-        loader.from_coco("coco/images/train", annotations),
-        loader.from_yolo("yolo/images/train", "yolo/labels/train", "yolo/data.yaml"),
+    for load in (
+        lambda x: loader.from_coco(f"coco/images/{x}", annotations(x)),
+        lambda x: loader.from_yolo(f"yolo/images/{x}", f"yolo/labels/{x}", "yolo/data.yaml"),
     ):
-        assert (dataset.classes, len(dataset), sum(len(x[2]) for x in dataset)) == (NAMES, 15, 15)
+        train, val = load("train"), load("val")
+        objects = sum(len(x[2]) for x in (*train, *val))
+        assert (train.classes, val.classes, len(train), len(val), objects) == (
+            NAMES,
+            NAMES,
+            12,
+            3,
+            15,
+        )
 
 
 @pytest.mark.skipif("FASTDET_DATUMARO" not in os.environ, reason="FASTDET_DATUMARO is not set")
@@ -115,8 +125,8 @@ def test_a_dataset_leaves_out_thinned_still_and_missing_pictures():
     said = fastdet("convert out --out new --format yolo --dataset --fps 1", status=1).stderr
     assert "b.png: the file is not where it was" in said
     assert "Saved in new, apart from the 1 source named above" in said
-    assert files("new/images") == ["train/a_000000.jpg", "train/a_000020.jpg"]
-    assert files("new/labels") == ["train/a_000000.txt", "train/a_000020.txt"]
+    assert files("new/images") == ["train/a_000000.jpg", "val/a_000020.jpg"]
+    assert files("new/labels") == ["train/a_000000.txt", "val/a_000020.txt"]
 
 
 def test_an_object_with_two_classes_gets_one_label():
@@ -134,6 +144,63 @@ def test_an_object_with_two_classes_gets_one_label():
     assert len(Path("red/labels/train/a.txt").read_text().splitlines()) == 1
     fastdet("report out --out yolo")
     assert len(rows("yolo/origins.csv")) == 1
+
+
+@pytest.mark.parametrize(
+    ("job", "flags", "names", "numbers"),
+    [
+        ("", "--classes blue", ["blue"], "0"),
+        ("--classes blue", "", ["blue"], "0"),
+        ("", "--classes blue,red", ["blue", "red"], "01"),
+        ("", "--merge square=red,blue", ["square"], "00"),
+    ],
+)
+def test_a_dataset_has_only_the_chosen_classes_numbered_from_0(job, flags, names, numbers):
+    save("a.png", blue=[(0, 0)], red=[(32, 32)])
+    run(f"a.png --out out {job}")
+    for kind in "coco", "yolo":
+        fastdet(f"convert out --out {kind} --format {kind} --dataset {flags}")
+    settings = yaml.safe_load(Path("yolo/data.yaml").read_text())
+    assert settings == {"train": "images/train", "names": dict(enumerate(names))}
+    labels = sorted(Path("yolo/labels/train/a.txt").read_text().splitlines(), key=lambda x: x[2:])
+    assert "".join(x[0] for x in labels) == numbers
+    coco = json.loads(Path("coco/annotations/instances_train.json").read_text())
+    assert [x["name"] for x in coco["categories"]] == names
+    assert sorted(str(x["category_id"] - 1) for x in coco["annotations"]) == list(numbers)
+
+
+def splits(flags=""):
+    fastdet(f"convert out --out new --format yolo --dataset {flags}")
+    return sorted((x["source"], int(x["frame"]), x["split"]) for x in rows("new/origins.csv"))
+
+
+@pytest.mark.parametrize(
+    ("videos", "flags", "share"), [(5, "", 0.2), (2, "", 0.5), (5, "--val 0", 0)]
+)
+def test_whole_videos_go_to_one_side_of_the_split(videos, flags, share):
+    for number in range(videos):
+        write_clip(f"{number}.mp4", 4)
+        write_records(f"out/{number}.mp4.jsonl", [[]] * 4, size=(96, 64))
+    sides = {(source, split) for source, _, split in splits(flags)}
+    assert (len(sides), sum(x == "val" for _, x in sides)) == (videos, share * videos)
+    assert ("val: images/val" in Path("new/data.yaml").read_text()) == bool(share)
+
+
+def test_a_lone_video_is_cut_once():
+    write_clip("a.mp4", 20)
+    write_records("out/a.mp4.jsonl", [[]] * 20, size=(96, 64))
+    assert [x[2] for x in splits()] == ["train"] * 16 + ["val"] * 4
+
+
+@pytest.mark.parametrize(
+    "name", ["20270102_1{}000{}.png", "frame_{}{}.png"], ids=["bursts", "series"]
+)
+def test_neighbouring_photos_go_to_one_side_of_the_split(name):
+    for path in (name.format(group, number) for group in range(5) for number in range(3)):
+        save(path)
+        write_records(f"out/{path}.jsonl", [[]], None, size=(96, 64))
+    sides = [x[2] for x in splits()]
+    assert sorted(sides[x : x + 3] for x in range(0, 15, 3)) == [["train"] * 3] * 4 + [["val"] * 3]
 
 
 @pytest.mark.parametrize("flags", ["--format yolo --dataset", "--format coco --dataset", "--draw"])

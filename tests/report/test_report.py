@@ -132,6 +132,16 @@ def test_filters(flags, kept):
         ("--zone '0,0 5,5 9,9'", "around an area"),
         ("--line '5,5 5,5'", "two different points"),
         ("--tracks", "track"),
+        ("--merge code", "expected NAME=CLASS,CLASS"),
+        ("--merge code=qr,aruco", "--merge: the job left out 'qr'"),
+        ("--merge code=arco", "Did you mean 'aruco'"),
+        ("--merge a=aruco --merge b=aruco", "'aruco' is in two merged classes"),
+        ("--merge code=aruco --classes aruco", "is merged into 'code'"),
+        ("--zone a=0,0,5,5 --zone a=0,0,9,9", "a name of its own"),
+        ("--every 1", "expected a period"),
+        ("--every 0h", "expected a period"),
+        ("--clock %H%M", "expected a year, month, day, hour and minute"),
+        ("--follow --clips", "it only prints arrivals"),
     ],
 )
 def test_what_the_records_cannot_answer_is_refused(flags, problem):
@@ -139,6 +149,22 @@ def test_what_the_records_cannot_answer_is_refused(flags, problem):
     fastdet("detect a.png --model markers --classes aruco --out out")
     assert problem in fastdet(f"report out {flags}", status=2).stderr
     assert not Path("out/report").exists()
+
+
+def test_merged_classes_are_one_in_reports_and_exports():
+    def thing(x, name, class_id, score=0.9):
+        return box(x, 0, name, score) | {"class_id": class_id}
+
+    pickup = [thing(0, "car", 2, 0.6), thing(1, "truck", 7)]
+    write_records("out/a.mp4.jsonl", [[*pickup, thing(50, "bus", 5), thing(90, "person", 0)]])
+    fastdet("report out --merge vehicle=car,truck,bus --no-thumbnails")
+    found = [(x["name"], x["count"]) for x in rows("out/report/events.csv")]
+    assert found == [("vehicle", "2"), ("person", "1")]
+    fastdet("convert out --out new --format csv --merge vehicle=2,truck,bus --classes vehicle")
+    found = [(x["name"], x["class_id"], x["x1"]) for x in rows("new/detections.csv")]
+    assert found == [("vehicle", "2", "1"), ("vehicle", "2", "50")]
+    fastdet("convert out --out cars --format csv --merge truck=car")
+    assert [x["class_id"] for x in rows("cars/detections.csv")] == ["7", "5", "0"]
 
 
 def test_thumbnails_clips_and_crops_show_their_moment():
