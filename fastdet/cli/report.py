@@ -27,7 +27,9 @@ _SECONDS_IN = {"s": 1, "m": 60, "min": 60, "h": 3600, "d": 86400}
 _POINTS = "x,y x,y ..., in pixels or as fractions of the picture"
 
 Results = Annotated[Path, Argument(help="The --out folder of `fastdet detect`, or a .jsonl file.")]
-Conf = Annotated[float | None, Option(min=0, max=1, help="Keep scores above this.")]
+Conf = Annotated[
+    str | None, Option(help="Keep scores above this. For each class its own: person=0.5,0.25.")
+]
 Zones = Annotated[
     list[str] | None,
     Option(
@@ -190,7 +192,7 @@ def _select(
     reporter: "Reporter",
     path: Path,
     moved_to: Path | None,
-    conf: float | None,
+    conf: str | None,
     classes: list[str] | None,
     merges: list[str] | None,
     zones: list[str] | None,
@@ -204,13 +206,12 @@ def _select(
     if len({zone.name for zone in inside}) < len(inside):
         raise BadParameter("expected a name of its own for each zone", param_hint="--zone")
     outside = [_polygon(text, "--exclude-zone") for text in excluded_zones or ()]
-    if conf is not None and math.isnan(conf):
-        raise BadParameter("expected a number from 0 to 1", param_hint="--conf")
+    thresholds = None if conf is None else flags.parse_conf(conf)
     if rate is not None and not _LEAST_RATE <= rate <= _MOST_RATE:
         expected = f"expected a number from {_LEAST_RATE:g} to {_MOST_RATE:g}, got {rate:g}"
         raise BadParameter(expected, param_hint="--rate")
     results = SavedResults(path, reporter.fail, moved_to)
-    if merges or re.search(r"[,\d]", "".join(classes or ())):
+    if merges or isinstance(thresholds, dict) or re.search(r"[,\d]", "".join(classes or ())):
         results.learn_all_names()  # Only they tell whether this is one name, a list or a number.
     merged: dict[str, list[int | str]] = {}
     for text in merges or ():
@@ -218,8 +219,10 @@ def _select(
         if not name or not members:
             raise BadParameter(f"expected NAME=CLASS,CLASS, got {text!r}", param_hint="--merge")
         merged.setdefault(name, []).extend(flags.parse_classes([members], results.names) or ())
-    chosen = flags.parse_classes(classes, (*results.names, *merged))
-    return Selection(results, conf, chosen, inside, outside, rate, merged)
+    names = *results.names, *merged
+    chosen = flags.parse_classes(classes, names)
+    least = None if thresholds is None else flags.numbered(thresholds, names)
+    return Selection(results, least, chosen, inside, outside, rate, merged)
 
 
 def _wait_for_a_camera(reporter: "Reporter", path: Path) -> None:

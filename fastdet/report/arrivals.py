@@ -108,9 +108,8 @@ class ArrivalFinder:
 
     def is_chosen(self, arrival: Arrival) -> bool:
         """Whether its best score and its likeliest class so far are selected. This names it."""
-        arrival.name = arrival.visitor.name
-        conf = self._selection.conf
-        return arrival.score > (conf or -1) and self._selection.has_class(arrival.name)
+        name = arrival.name = arrival.visitor.name
+        return self._selection.passes(name, arrival.score) and self._selection.has_class(name)
 
     def _first_stays(self, visitor: Visitor, sighting: Sighting) -> list[Any]:
         def was_in(zone: Zone | None) -> bool:

@@ -44,6 +44,7 @@ class Selection:
     """The detections of saved results that pass every test. A box is where its centre is.
 
     Attributes:
+        conf: The score to pass, for the classes that have none in `class_conf`.
         lacking_rate: The names of the videos met so far whose times are a guess.
         with_other_things: The label and page of each photo met so far that is not empty, but has
             nothing of the chosen classes in the chosen zones.
@@ -52,7 +53,7 @@ class Selection:
     def __init__(
         self,
         results: SavedResults,
-        conf: float | None = None,
+        conf: float | Mapping[int | str, float] | None = None,
         classes: ClassList | None = None,
         zones: Sequence[Zone] = (),
         excluded_zones: Sequence[Points] = (),
@@ -65,17 +66,18 @@ class Selection:
         `classes` chooses after they are merged.
         """
         self.results, self.zones, self.excluded_zones = results, zones, excluded_zones
-        self.conf, self._rate, self._merges = conf, rate, merges or {}
+        self._rate, self._merges = rate, merges or {}
         self.lacking_rate: set[Path] = set()
         self.with_other_things: set[tuple[str, int]] = set()
-        saved_conf = results.settings.get("conf", 0)
-        if conf is not None and conf < saved_conf:
-            raise FastdetError(
-                f"--conf: only scores above {saved_conf:g} were saved. "
-                f"Run `fastdet detect` with --conf {conf:g} and another --out"
-            )
         self._merged = self._merge_classes()
-        self.classes = classes and [self._checked_choice(x) for x in classes]
+        self.classes = classes and [self._checked_choice(x, "--classes") for x in classes]
+        thresholds = dict(conf) if isinstance(conf, Mapping) else {"*": conf}
+        self.conf, self.class_conf = thresholds.pop("*", None), dict[str, float]()
+        for wanted, value in thresholds.items():
+            own = self._checked_choice(wanted, "--conf")
+            is_known_number = isinstance(own, int) and own < len(self.names)
+            self.class_conf[self.names[int(own)] if is_known_number else str(own)] = value or 0
+        self._check_scores_were_saved()
         self._unmet, self._has_retimed = set(self.classes or ()), False
 
     @property
@@ -130,12 +132,18 @@ class Selection:
 
     def narrowed(self, source: SavedSource, as_objects: bool = False) -> SavedSource:
         """Make one of the `unselected` sources give only the selected detections."""
-        if any((as_objects, self.conf, self.classes, self.zones, self.excluded_zones)):
+        if as_objects or any(
+            (self.conf, self.class_conf, self.classes, self.zones, self.excluded_zones)
+        ):
             source.records = map(partial(self._keep, as_objects, False), source.records)
         return source
 
     def merged(self, record: Record) -> Record:
         return merge_in(record, self._merged)
+
+    def passes(self, name: str, score: float) -> bool:
+        """Whether a score is high enough for its class."""
+        return score > (self.class_conf.get(name, self.conf) or -1)
 
     def has_class(self, name: str) -> bool:
         """Whether a class that has been met is selected, by its name or by its number."""
@@ -148,7 +156,9 @@ class Selection:
         found, conf, classes = record["detections"], self.conf, self.classes
         if self._unmet:
             self._unmet -= {*(x["name"] for x in found), *(x["class_id"] for x in found)}
-        if conf and not for_tracks:
+        if self.class_conf and not for_tracks:
+            found = [x for x in found if self.passes(x["name"], x["score"])]
+        elif conf and not for_tracks:
             found = [x for x in found if x["score"] > conf]
         is_photo_of_something = bool(found) and record["time"] is None
         if as_objects:
@@ -164,6 +174,22 @@ class Selection:
         record["detections"] = found
         return record
 
+    def _check_scores_were_saved(self) -> None:
+        settings, names = self.results.settings, self.results.names
+        lowest = settings.get("conf", 0)
+        for asked in self.conf, *self.class_conf.values():
+            if asked is not None and asked < lowest:
+                raise FastdetError(
+                    f"--conf: only scores above {lowest:g} were saved. "
+                    f"Run `fastdet detect` with --conf {asked:g} and another --out"
+                )
+        for name, saved in zip(names, settings.get("class-conf", ()), strict=False):
+            shown = self._merged[name][1] if name in self._merged else name
+            asked = self.class_conf.get(shown, self.conf)
+            if asked is not None and asked < saved and self.has_class(shown):
+                message = f"--conf: for {name!r}, only scores above {saved:g} were saved"
+                warnings.warn(message, stacklevel=1)
+
     def _merge_classes(self) -> dict[str, MergedClass]:
         members: dict[str, set[int]] = {name: set() for name in self._merges}
         for name, member in ((x, y) for x, group in self._merges.items() for y in group):
@@ -172,15 +198,13 @@ class Selection:
             members[name] |= ids
         return merged_classes(self.results.names, members)
 
-    def _checked_choice(self, wanted: int | str) -> int | str:
-        """One of `--classes` as the records spell it. Raises if they cannot have that class."""
+    def _checked_choice(self, wanted: int | str, flag: str) -> int | str:
+        """A class as the records spell it. Raises if they cannot have that class."""
         if wanted in self._merges:
             return wanted
-        for number in self._saved_ids(wanted, "--classes"):
+        for number in self._saved_ids(wanted, flag):
             if merged := self._merged.get(self.results.names[number]):
-                raise FastdetError(
-                    f"--classes: {wanted!r} is merged into {merged[1]!r}. Choose that"
-                )
+                raise FastdetError(f"{flag}: {wanted!r} is merged into {merged[1]!r}. Choose that")
         return own_spelling(wanted, self.names) if isinstance(wanted, str) else wanted
 
     def _saved_ids(self, wanted: int | str, flag: str) -> set[int]:

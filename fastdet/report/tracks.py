@@ -80,7 +80,7 @@ def find_tracks(
             track.number = number
             track.crossings = [x for x in track.crossings if selection.has_class(x.name)]
             is_chosen = track.crossings or selection.has_class(track.name)
-            if is_chosen and track.score > (selection.conf or -1):
+            if is_chosen and selection.passes(track.name, track.score):
                 tracks.append(track)
     if not has_followed:
         name, problem = next(iter(refusals.items()), (selection.results.path, "no video to track"))

@@ -107,6 +107,9 @@ def test_photos_and_pages_tell_the_empty_from_the_rest():
     ("flags", "kept"),
     [
         ("--conf 0.5", ["red"]),
+        ("--conf red=0.95", ["a, b"]),
+        ("--conf 1=0.4,0.95", ["a, b"]),
+        ("--conf both=0.6 --merge both=0,1", ["both"]),
         ("--classes 'a, b'", ["a, b"]),
         ("--classes 0,1", ["red", "a, b"]),
         ("--zone '0,0 100,0 0,100'", ["red"]),
@@ -125,6 +128,8 @@ def test_filters(flags, kept):
     ("flags", "problem"),
     [
         ("--conf 0.1", "only scores above 0.25 were saved"),
+        ("--conf aruco=0.1,0.5", "only scores above 0.25 were saved"),
+        ("--conf nan", "expected a number from 0 to 1"),
         ("--classes qr", "the job left out 'qr'"),
         ("--classes arco", "Did you mean 'aruco'"),
         ("--zone 1,2,3", "expected x,y"),
@@ -149,6 +154,13 @@ def test_what_the_records_cannot_answer_is_refused(flags, problem):
     fastdet("detect a.png --model markers --classes aruco --out out")
     assert problem in fastdet(f"report out {flags}", status=2).stderr
     assert not Path("out/report").exists()
+
+
+def test_a_class_that_was_saved_from_a_higher_score_is_named():
+    save("a.png", red=[(0, 0)])
+    run("a.png --conf red=0.5,0.25 --out out")
+    assert "for 'red', only scores above 0.5" in fastdet("report out --conf 0.3").stderr
+    assert "warning" not in fastdet("report out --conf blue=0.3").stderr
 
 
 def test_merged_classes_are_one_in_reports_and_exports():
