@@ -57,7 +57,7 @@ def settings_of(
     later_keys["skip-still"] = skip_still or None
     later_keys |= {"tile": options.tile, "reduce-jpeg": options.reduce_jpeg or None}
     later_keys["agnostic"] = options.agnostic or None
-    later_keys["class-conf"] = options.class_conf and list(options.class_conf)
+    later_keys["class-conf"] = list(options.class_conf) if options.class_conf else None
     return {
         "model": _digest_of_model(model, arguments),
         "names": digest_of(model.names),
