@@ -200,7 +200,7 @@ def test_a_module_that_a_trace_would_change_stays_in_pytorch(run, reason, capfd)
 def test_a_module_is_left_alone_and_its_detector_can_be_pickled():
     module = tiny_yolo(*yolo.BLOCKS.values(), width=11).double().train()
     before = {name: x.clone() for name, x in module.state_dict().items()}
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.autocast("cpu"):
         detector = pickle.loads(pickle.dumps(lowered(module, rect=False)))
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert all(x.training for x in module.modules())

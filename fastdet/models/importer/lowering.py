@@ -65,7 +65,7 @@ class Lowered(NamedTuple):
 def lower_onnx(model: Any, input_name: str, shape: tuple[int, int, int, int]) -> Lowered:
     """The `onnx.ModelProto` for batches of this shape. It raises `NotLowered` or nothing."""
     try:
-        with torch.device("cpu"), torch.no_grad():
+        with torch.device("cpu"), torch.no_grad(), torch.autocast("cpu", enabled=False):
             return _lower(model, input_name, shape)
     except (
         ArithmeticError,

@@ -32,7 +32,8 @@ class Trace(NamedTuple):
         """
         graph, tail, _ = self.lowered
         size = graph.input.height, graph.input.width
-        [found] = tail.decoder.decode(graph(self.picture), size, "torch")
+        with torch.autocast("cpu", enabled=False):
+            [found] = tail.decoder.decode(graph(self.picture), size, "torch")
         [expected] = table_decoder.decode([self.table.float()], size, "torch")
         scores = (expected[:, 4:5] * expected[:, 5:])[:, : found.shape[1] - 5]
         best, classes = scores.max(1)
