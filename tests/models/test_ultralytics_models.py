@@ -42,7 +42,13 @@ def assert_same(found, result):
 
 
 @pytest.mark.parametrize(
-    ("name", "layout"), [("yolov8n", "yolov8"), ("yolo11n", "yolov8"), ("yolo26n", "end2end")]
+    ("name", "layout"),
+    [
+        ("yolov8n", "yolov8"),
+        ("yolov10n", "end2end"),
+        ("yolo11n", "yolov8"),
+        ("yolo26n", "end2end"),
+    ],
 )
 def test_the_predictors_detections(ultralytics, name, layout):
     yolo, options = build(ultralytics, name), {"imgsz": SIZE, "device": "cpu", "verbose": False}
@@ -51,7 +57,8 @@ def test_the_predictors_detections(ultralytics, name, layout):
     is_dynamic = name == "yolo11n"
     path = yolo.export(format="onnx", simplify=False, dynamic=is_dynamic, **options)
     as_module, as_onnx = (fastdet.load(x, size=SIZE, device="cpu") for x in (yolo, path))
-    for detector, rect in (as_module, True), (as_onnx, is_dynamic):
+    other_way = fastdet.load(path, device="cpu", rect=not is_dynamic)
+    for detector, rect in (as_module, True), (as_onnx, is_dynamic), (other_way, not is_dynamic):
         assert "because fastdet knows its layers" in repr(detector)
         assert (detector.model.reading["layout"], detector.size) == (layout, SIZE)
         assert detector.names == tuple(yolo.names.values())
