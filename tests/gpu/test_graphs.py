@@ -70,6 +70,15 @@ def test_the_cache_is_bounded(load, monkeypatch):
     assert kept[3:] == [[1, 2], [1, 2], [1, 2], [1, 3], [1, 3], [1, 3], [2, 3]]
 
 
+def test_a_video_gets_its_graph_although_the_cache_is_full(load, tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "MOST_GRAPHS", 1)
+    detector = load()
+    assert boxes(map(detector, IMAGES[:2])) == RIGHT[:2]
+    frames = detector.video(write_clip(tmp_path / "a.mp4", 4), batch_size=2)
+    assert boxes(x.detections for x in frames) == RIGHT[:4]
+    assert (len(detector._engine._graphs), detector.graph_replays) == (1, 1 + 2)
+
+
 def test_lone_frames_among_still_ones_replay_a_short_graph(load, tmp_path):
     detector, sizes, run = load(), [], Graphs.run
 

@@ -73,16 +73,17 @@ class Graphs:
             return graph.outputs, True
         due = when == "now" or (when == "on repeat" and key in self._seen)
         self._seen.append(key)
-        if due and self._record and key not in self._too_large and self._make_room():
+        if due and self._record and key not in self._too_large and self._make_room(when):
             own_inputs = [x if x is None else x.clone() for x in inputs]
             if graph := self._add(key, self._record, work, own_inputs):
                 return graph.outputs, True
         return work(inputs), False
 
-    def _make_room(self) -> bool:
+    def _make_room(self, when: When) -> bool:
         if len(self._graphs) == MOST_GRAPHS:
             oldest = min(self._graphs, key=lambda key: self._graphs[key].last_used)
-            if self._calls - self._graphs[oldest].last_used > STALE_AFTER:
+            # A job gets no later chance, and a list of mixed shapes can have filled every place.
+            if when == "now" or self._calls - self._graphs[oldest].last_used > STALE_AFTER:
                 del self._graphs[oldest]
         return len(self._graphs) < MOST_GRAPHS
 
