@@ -20,6 +20,7 @@ from fastdet_kernels import cpu
 from fastdet_kernels.gpu.plans import forget_plans
 from tests.gpu.squares import IMAGES, RIGHT, boxes
 from tests.models import row_builders as rows
+from tests.models import yolo_builders as yolo
 from tests.models.builders import squares, write_square_finder
 from tests.ops.inputs import clustered_boxes, tied_scores
 
@@ -80,6 +81,40 @@ def test_a_module(monkeypatch):
     detector = fastdet.load(rows.SquareFinder("yolov8"), names=rows.NAMES, size=rows.SIZE)
     assert [rows.described(detector(rows.IMAGES)) for _ in range(3)] == [rows.RIGHT] * 3
     assert detector.graph_replays == 2
+
+
+def assert_alike_in_fp16(found, expected):
+    yolo.assert_same(found, expected, 0.25, pixels=1, score=0.01, class_ties=0.05)
+
+
+@pytest.mark.parametrize(
+    ("layout", "blocks", "width"),
+    [
+        ("yolov8", [yolo.c2f, yolo.sppf], 16),
+        ("end2end", [yolo.attention], 16),
+        ("yolov5", [yolo.average_pools, yolo.batch_norm], 11),
+        ("yolox", [yolo.sum_of_several], 16),
+    ],
+)
+def test_a_lowered_file_in_fp16(tmp_path, layout, blocks, width):
+    module = yolo.tiny_yolo(*blocks, tail=yolo.TAILS[layout], stem="focus", width=width)
+    file, images = yolo.export(module, tmp_path / "tiny.onnx"), yolo.IMAGES[3:]
+    on_gpu, on_cpu = (fastdet.load(file, device=x) for x in ("cuda", "cpu"))
+    assert "fp16 on cuda:0, in cuDNN and Triton" in repr(on_gpu)
+    for _ in range(2):  # Without NMS, whose ties fp16 could decide otherwise.
+        assert_alike_in_fp16(on_gpu(images, iou=1), on_cpu(images, iou=1))
+    assert on_gpu.graph_replays == 1
+
+
+def test_each_input_size_of_a_lowered_module_has_its_own_graph():
+    module = yolo.tiny_yolo(yolo.c2f, yolo.sppf, stem="focus")
+    on_gpu, on_cpu = (fastdet.load(module, size=yolo.SIZE, device=x) for x in ("cuda", "cpu"))
+    wide, tall, other_wide = yolo.scene(40, 96), yolo.scene(64, 30), yolo.scene(45, 96)
+    for images in [wide, tall], [tall, other_wide], [wide, tall]:
+        assert_alike_in_fp16(on_gpu(images, iou=1), on_cpu(images, iou=1))
+    assert (len(on_gpu._engine._graphs), on_gpu.graph_replays) == (2, 4)
+    frames = on_gpu.video(iter(images := [wide, tall, other_wide]), iou=1)
+    assert_alike_in_fp16([x.detections for x in frames], on_cpu(images, iou=1))
 
 
 def test_several_detectors_in_several_threads(load):

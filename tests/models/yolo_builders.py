@@ -279,11 +279,16 @@ def export(module, path, dynamic=False, batch=1, **options):
     return path
 
 
-def assert_same(found, expected, conf, pixels=0.02, score=1e-4):
-    """Each image's detections have a twin on the other side, unless they only just pass `conf`."""
+def assert_same(found, expected, conf, pixels=0.02, score=1e-4, class_ties=0.0):
+    """Each image's detections have a twin on the other side, unless they only just pass `conf`.
+
+    `class_ties` is the share of twins whose best class may differ, as rounding decides a near tie.
+    """
     assert sum(map(len, expected))
     for pair in zip(found, expected, strict=True):
         ours, theirs = (np.column_stack([x.boxes, x.scores, x.class_ids]) for x in pair)
-        are_twins = (abs(ours[:, None] - theirs) <= [pixels] * 4 + [score, 0]).all(2)
+        are_twins = (abs(ours[:, None, :5] - theirs[:, :5]) <= [pixels] * 4 + [score]).all(2)
+        keep_class = (are_twins & (ours[:, None, 5] == theirs[:, 5])).any(1)
+        assert are_twins.any(1).sum() - keep_class.sum() <= class_ties * len(ours)
         assert ours[~are_twins.any(1) & (ours[:, 4] > conf + score)].tolist() == []
         assert theirs[~are_twins.any(0) & (theirs[:, 4] > conf + score)].tolist() == []
