@@ -11,7 +11,7 @@ import json
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
@@ -63,9 +63,13 @@ def trial_pictures() -> list[Pixels]:
     return [Picture(images[0], "rgb"), planes, Picture(images[2], "bgr")]
 
 
-def _detect(detector: Detector, iou: float = DEFAULT_IOU) -> list[Detections]:
+def _detect(
+    detector: Detector, note: Callable[..., None], iou: float = DEFAULT_IOU
+) -> Iterator[Detections]:
     predictor, pictures = detector.predictor(DetectOptions(_CONF, iou)), trial_pictures()
-    return [found for batch in _BATCHES for found in predictor.predict(batch, pictures.__getitem__)]
+    for batch in _BATCHES:
+        note(log="")  # A sign of life. With cold caches, all that compiles could pass for a hang.
+        yield from predictor.predict(batch, pictures.__getitem__)
 
 
 def _check_same(found: Detections, expected: Detections, before_nms: Detections) -> None:
@@ -86,16 +90,16 @@ def run_trial(device: torch.device, note: Callable[..., None]) -> None:
     try_arithmetic(device)
     on_cpu = load("markers", device="cpu", size=_INPUT_SIZE)
     precision = choose_precision("auto", device.type)
-    expected, before_nms = _detect(on_cpu), _detect(on_cpu, iou=1)
+    expected, before_nms = [*_detect(on_cpu, note)], [*_detect(on_cpu, note, iou=1)]
     for route in ROUTES:
         backend: Backend = "torch" if route is Route.PYTORCH else "triton"
         kernels_for(backend, device)
         detector = Detector(on_cpu.model, device, precision, backend, route is Route.GRAPHS)
-        for results in zip(_detect(detector), expected, before_nms, strict=True):
+        for results in zip(_detect(detector, note), expected, before_nms, strict=True):
             _check_same(*results)
         if route is Route.TRITON:  # The bundled model does not reach every kernel.
             for name, line, passed in kernel_checks(device, triton=True):
-                note(log=f"    {name:13}{line}\n")
+                note(log=f"    {name:19}{line}\n")
                 if not passed:
                     raise RuntimeError(f"{name}: {line}")
         if route is Route.GRAPHS and not detector.graph_replays:
