@@ -56,7 +56,9 @@ def _calls(device: torch.device) -> dict[str, Callable[..., Any]]:
     ssd = [noise(2, 8, 6, 6)], [2 * noise(2, 8, 6, 6)], ops.SsdSpec(noise(72, 4).sigmoid())
     y, u, v = ((255 * noise(*x).sigmoid()).byte() for x in ((36, 64), (18, 32), (18, 32)))
     x, bias = noise(2, 16, 9, 9).contiguous(memory_format=torch.channels_last), noise(16)
-    anchor_free = [noise(2, 64, 7, 5)], [noise(2, 3, 7, 5)], ops.AnchorFreeSpec((32,), 3), yolo[2]
+    # As a network leaves them on a GPU, where they are read 16 bytes at a time.
+    bins, logits = (noise(2, 7, 5, n).half().permute(0, 3, 1, 2) for n in (64, 16))
+    anchor_free = [bins], [logits], ops.AnchorFreeSpec((32,), 16), yolo[2]
 
     def epilogue(backend: Backend, pooled: bool) -> Any:
         expected = functional.mish(x + bias[:, None, None])
@@ -72,10 +74,22 @@ def _calls(device: torch.device) -> dict[str, Callable[..., Any]]:
             kernels.epilogue(x, bias, "mish", None, kernels.Targets(out))
         return out
 
+    def joining(backend: Backend) -> Any:
+        """A C2f block's pass: all of it goes into a join, and half of it to the next layer."""
+        expected = functional.silu(x + bias[:, None, None]) + x
+        if backend == "torch":
+            return functional.pad(expected, (0, 0, 0, 0, 8, 0)), expected[:, 8:]
+        from fastdet_kernels.gpu import epilogue as kernels
+
+        join, half = (x.new_zeros(2, 9, 9, n).permute(0, 3, 1, 2) for n in (24, 8))
+        kernels.epilogue(x, bias, "swish", x, kernels.Targets(half, join[:, 8:], 8))
+        return join, half
+
     return {
         "preprocess": partial(ops.preprocess, [ops.YuvImage(y, u, v)], (24, 40), letterbox=True),
         "epilogue": partial(epilogue, pooled=False),
         "pooling": partial(epilogue, pooled=True),
+        "joining": joining,
         "yolo_decode": partial(ops.yolo_decode, *yolo),
         "yolo_detect": partial(ops.yolo_detect, *yolo, rules),
         "anchor_free_detect": partial(ops.anchor_free_detect, *anchor_free, rules),

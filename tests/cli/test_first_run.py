@@ -58,7 +58,7 @@ def test_the_bundled_model_is_small_and_good_on_unseen_scenes():
 @pytest.mark.gpu
 def test_the_doctor_compares_every_kernel_and_notices_a_fault(few_programs, monkeypatch):
     result = CliRunner().invoke(app, ["doctor"])
-    assert (result.exit_code, result.stdout.count(": the same")) == (0, 10)
+    assert (result.exit_code, result.stdout.count(": the same")) == (0, 11)
     assert f"torch {torch.__version__.partition('+')[0]}" in result.stdout
     monkeypatch.setattr("fastdet_kernels.gpu.nms", lambda boxes, *_: boxes.new_zeros(1).long())
     result = CliRunner().invoke(app, ["doctor"])
@@ -67,7 +67,7 @@ def test_the_doctor_compares_every_kernel_and_notices_a_fault(few_programs, monk
 
 def test_the_doctor_without_triton_says_why():
     result = fastdet_after("sys.modules['triton'] = None", "doctor")
-    assert (result.returncode, result.stdout.count("portable ")) == (0, 11)
+    assert (result.returncode, result.stdout.count("portable ")) == (0, 12)
     assert "Kernels: Numba" in result.stdout
 
 

@@ -80,7 +80,7 @@ def test_the_doctor_checks_afresh_and_its_verdict_is_kept(plant, monkeypatch):
         result = CliRunner().invoke(app, "doctor")
     assert (result.exit_code, "failed on cuda:0: no compiler" in result.stdout) == (1, True)
     result = CliRunner().invoke(app, "doctor")
-    assert (result.exit_code, result.stdout.count(": the same")) == (0, 10)
+    assert (result.exit_code, result.stdout.count(": the same")) == (0, 11)
     assert all(x in result.stdout for x in ("driver", "sm_", "triton", "in CUDA graphs"))
     verdicts._THIS_PROCESS.clear()
     monkeypatch.setattr(subprocess, "Popen", None)
