@@ -245,7 +245,7 @@ class Detector:
         """Every prediction for float [B, C, H, W] input from 0 to 1, as `ops.yolo_decode` gives.
 
         A Darknet input may have any size that the network fits. For SSD, objectness is 1.
-        YOLOX takes its own input, which is BGR from 0 to 255.
+        A network that takes values from 0 to 255 is given those. For YOLOX, they are BGR.
         """
         if isinstance(batch, np.ndarray):
             batch = torch.from_numpy(batch.copy())

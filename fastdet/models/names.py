@@ -13,6 +13,7 @@ Names = StrPath | Sequence[str] | Mapping[int, str] | None
 
 UNUSED = "N/A"
 COCO_IDS = 91  # They run from 1 to 90, with gaps.
+UNCOUNTED = 1000  # So many numbers name the classes of a model that does not show how many it has.
 
 
 def class_names(
@@ -48,9 +49,9 @@ def class_names(
 
 
 def names_hint(names: Sequence[str]) -> str | None:
-    """What to tell a user whose model has no names, but as many classes as COCO."""
-    if len(names) in (80, COCO_IDS) and all(x == str(i) for i, x in enumerate(names)):
-        return f"the {len(names)} classes have no names, so if they are COCO's, add --names coco"
+    """What to tell a user whose model has no names, and may have COCO's classes."""
+    if len(names) in (80, COCO_IDS, UNCOUNTED) and all(x == str(i) for i, x in enumerate(names)):
+        return "the classes have no names, so if they are COCO's, add --names coco"
     return None
 
 

@@ -81,8 +81,9 @@ def queries(finish):
 
 
 class Detr(nn.Module):
-    def __init__(self):
+    def __init__(self, ids=None):
         super().__init__()
+        self.ids = ids
         self.queries = queries(lambda boxes, scores: (corners(boxes), scores))
 
     def forward(self, images, sizes):
@@ -91,7 +92,8 @@ class Detr(nn.Module):
         boxes = (boxes * sizes.repeat(1, 2)[:, None]).gather(
             1, places[..., None].repeat(1, 1, 4) // 2
         )
-        return places - places // 2 * 2, boxes, scores
+        labels = places - places // 2 * 2
+        return labels if self.ids is None else self.ids[labels], boxes, scores
 
 
 def rf_detr(classes=lambda scores: scores):
@@ -182,6 +184,19 @@ def test_other_forms_in_triton_and_in_decode(name, backend, device):
     torch.testing.assert_close(best, torch.tensor(expected), atol=2e-4, rtol=0)
 
 
+def test_a_module_with_two_tables():
+    assert described(load(MODELS["two tables"][1], size=SIZE, names=NAMES)(IMAGES)) == RIGHT
+
+
+def test_a_trial_that_does_not_tell_the_scaling_says_so():
+    blind = Then(SquareFinder("yolox"), lambda x, _: x * torch.tensor([1] * 4 + [0] * 3))
+    path = write_onnx("a.onnx", blind)
+    with pytest.warns(UserWarning, match=r"so 0-255 is taken\. State it with --normalise"):
+        load(path)
+    with warnings.catch_warnings(action="error"):
+        assert load(path, normalise="0-255").model.reading == {"layout": "yolox"}
+
+
 def test_a_detr_without_a_sign_needs_its_name():
     path = write_onnx("a.onnx", queries(best_class))
     with pytest.raises(FastdetError, match=r"for certain\. It may have the layout rtdetr"):
@@ -202,8 +217,9 @@ def test_a_detr_shows_its_classes_and_its_backbone():
 def test_cocos_ids_get_their_names():
     placed = torch.eye(91)[[18, 90]]
     path = write_onnx("a.onnx", rf_detr(lambda x: x @ placed), outputs=["dets", "labels"])
-    for names in None, "coco":
-        found = load(path, names=names)(IMAGES[3])
+    looked_up = write_onnx("b.onnx", Detr(ids=torch.tensor([18, 90])), **DETR)
+    for detector in load(path), load(path, names="coco"), load(looked_up):
+        found = detector(IMAGES[3])
         assert (found.labels, found.class_ids.tolist()) == (["dog", "toothbrush"], [18, 90])
 
 
@@ -327,6 +343,9 @@ def test_an_nms_in_the_file_keeps_low_scores():
     detector = load(write_onnx("a.onnx", rows_then(suppressed), **export))
     assert described([detector(IMAGES[3])]) == RIGHT[3:]
     assert detector(IMAGES[3], conf=0.85).labels == ["red"]
+    # Its NMS has no more work than the call asks for.
+    run = detector.model.network.prepare(detector.device, example.dtype, False).run_for_conf
+    assert [int((run(example, x)[0][..., 4] > 0).sum()) for x in (0.5, 0.85)] == [2, 1]
 
 
 @pytest.mark.parametrize("step", [2.5, 1.33])

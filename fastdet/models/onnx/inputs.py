@@ -66,7 +66,7 @@ def plain_input(editor: Editor, metadata: Metadata, size: tuple[int, int] | None
 
 def take_floats(editor: Editor) -> str:
     """Puts floats from 0 to 255 in the place of a uint8 input, and gives the new input's name."""
-    [picture] = editor.inputs
+    picture = editor.inputs[0]
     own, picture.name, picture.type.tensor_type.elem_type = picture.name, "fastdet/floats", FLOAT
     rounded_up = editor.add("Add", picture.name, editor.constant(0.5, np.float32))
     editor.add("Cast", rounded_up, to=_UINT8, output=own)

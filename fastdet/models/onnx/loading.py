@@ -21,6 +21,7 @@ from fastdet.models.onnx.inputs import FLOAT_TYPES, Input, plain_input, take_flo
 from fastdet.models.onnx.metadata import Metadata, as_exported
 from fastdet.models.onnx.outputs import plain_output
 from fastdet.models.onnx.runtime import (
+    CONF,
     OnnxNetwork,
     Port,
     explaining,
@@ -50,7 +51,7 @@ def load_onnx(
     if download := _named_download(path):
         from fastdet.downloads import fetch
 
-        path, entry = fetch(download), catalogue.models()[origin]
+        path, entry = fetch(download), catalogue.models()[str(path)]
         names, normalise = entry.names if names is None else names, normalise or entry.normalise
     proto, files, entries = read_onnx(path)
     metadata, editor = Metadata(origin, entries), Editor(proto)
@@ -69,6 +70,8 @@ def load_onnx(
     try:
         if metadata.is_own_export:
             raise NotLowered("it is an export of fastdet's, whose own model files are faster")
+        if len(editor.inputs) > 1:
+            raise NotLowered("it has NMS inside")
         lowered = lower_onnx(proto, taken.port.name, (taken.fixed_batch or 1, *evidence.shape))
         return replace(lowered.model(evidence, stated, rect, taken.takes_any_size), files=files)
     except NotLowered as error:
@@ -112,8 +115,9 @@ def _in_onnx_runtime(
     if table.dtype not in FLOAT_TYPES.values():
         raise FastdetError(f"{origin}: expected an fp32 or fp16 output, got {table.dtype}")
     output = Port(name, tuple(table.shape[1:]), table.dtype)
+    takes_conf = len(session.get_inputs()) > 1
     loaded = replace(
-        found.model(OnnxNetwork(origin, content, port, output, fixed_batch), planar=True),
+        found.model(OnnxNetwork(origin, content, port, output, fixed_batch, takes_conf), True),
         precision="fp16" if port.dtype is torch.float16 else "fp32",
         # A CPU runs the layers image by image, so only these two grow with the batch.
         largest_layer=blank.numel() + table.numel(),
@@ -129,7 +133,8 @@ def _outputs(
     """The float outputs for `count` copies of a picture. Unless `whole`, only the first's part."""
     batch = picture.to(port.dtype).repeat(count, 1, 1, 1)
     with explaining(origin):
-        arrays = session.run(None, {port.name: batch.numpy()})
+        conf = {CONF: np.zeros((), np.float32)} if len(session.get_inputs()) > 1 else {}
+        arrays = session.run(None, {port.name: batch.numpy(), **conf})
     outputs = [
         torch.from_numpy(x)
         if isinstance(x, np.ndarray) and x.dtype.kind == "f"

@@ -9,6 +9,7 @@ import numpy as np
 from fastdet.models.onnx.editing import Editor, lengths_of
 from fastdet.models.onnx.inputs import FLOAT
 from fastdet.models.onnx.metadata import Metadata
+from fastdet.models.onnx.runtime import CONF
 from fastdet.models.rows import Evidence
 from fastdet_kernels.errors import FastdetError
 
@@ -76,12 +77,13 @@ def _mask_columns(outputs: list[Any], metadata: Metadata, shape: tuple[int, int,
 
 
 def _classes_behind(editor: Editor, labels: str) -> int | None:
-    """A DETR picks the best of all queries' scores. A label is its place modulo the classes."""
+    """A DETR's label is its score's place modulo the classes, or an id that it looks up by that."""
     for node in editor.leading_to(labels, through=lambda kind: kind in ("Sub", "Mul", "Cast")):
-        if node.op_type in ("Div", "Mod") and node.input:
-            divisor = editor.constant_in(node.input[-1])
-            if divisor is not None and divisor.size == 1 and 0 < divisor.item() < 2**20:
-                return int(divisor.item())
+        if node.op_type in ("Div", "Mod", "Gather") and node.input:
+            are_ids = node.op_type == "Gather"
+            numbers = editor.constant_in(node.input[0 if are_ids else -1])
+            if numbers is not None and 0 < numbers.max(initial=0) < 2**20:
+                return int(numbers.max() + are_ids)
     return None
 
 
@@ -98,10 +100,12 @@ def _check_quantisation(editor: Editor, table: str, origin: str) -> None:
 
 
 def _keep_low_scores(editor: Editor, has_nms: bool) -> None:
-    """An NMS in the graph has the exporter's threshold. Without that, the caller's `conf` decides.
+    """An NMS in the graph has the exporter's threshold. The new input CONF takes its place.
 
     No low score suppresses a higher one, so the detections above the old threshold stay the same.
     """
+    from onnx import helper
+
     suppressions = [x for x in editor.graph.node if x.op_type == "NonMaxSuppression"]
     masks = [x.input[0] for x in editor.graph.node if x.op_type == "NonZero" and x.input]
     before = editor.leading_to(*masks, through=lambda kind: kind in ("Cast", "Identity"))
@@ -109,4 +113,9 @@ def _keep_low_scores(editor: Editor, has_nms: bool) -> None:
     for node, place in [(x, 4) for x in suppressions] + [(x, 1) for x in comparisons]:
         limit = editor.constant_in(node.input[place]) if place < len(node.input) else None
         if limit is not None and limit.size == 1 and 0 < limit.item() < 1:
-            node.input[place] = editor.constant(np.zeros_like(limit), limit.dtype)
+            zero = editor.constant(np.zeros_like(limit), limit.dtype)
+            own_type = helper.np_dtype_to_tensor_dtype(limit.dtype)
+            conf = editor.add("Cast", CONF, to=own_type)
+            node.input[place] = editor.add("Add", zero, conf)
+            if editor.inputs[-1].name != CONF:
+                editor.graph.input.append(helper.make_tensor_value_info(CONF, FLOAT, []))

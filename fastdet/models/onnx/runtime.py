@@ -16,6 +16,8 @@ from torch import Tensor
 from fastdet.models.network import Forward
 from fastdet_kernels.errors import FastdetError
 
+CONF = "fastdet/conf"
+"""A second input of graphs with NMS inside: the score below which they may drop a box."""
 _ELEMENTS = {torch.float32: np.float32, torch.float16: np.float16}
 _CUDA = "CUDAExecutionProvider"
 # By default it times every convolution anew whenever the batch size changes, and rounds to TF32.
@@ -109,14 +111,15 @@ class OnnxNetwork:
     output: Port
     fixed_batch: int | None
     """The only batch size that the model takes, if it has one."""
+    takes_conf: bool = False
 
     def prepare(self, device: torch.device, dtype: torch.dtype, triton: bool) -> Forward:
         # Lanes would each pad their few images to the fixed size.
         whole = (self.fixed_batch or 1) > 1
         run = partial(self._run, _Sessions(self.content, device))
-        return Forward(run, recordable=False, uses_all_cores=whole, compiled=True)
+        return Forward(run, recordable=False, uses_all_cores=whole, compiled=True, run_for_conf=run)
 
-    def _run(self, sessions: "_Sessions", batch: Tensor) -> list[Tensor]:
+    def _run(self, sessions: "_Sessions", batch: Tensor, conf: float = 0) -> list[Tensor]:
         if batch.dtype is not self.input.dtype:  # The engine's second try, after an overflow.
             raise FastdetError(
                 f"{self.origin}: its output holds NaN or infinity in fp16. Export it in fp32"
@@ -143,6 +146,8 @@ class OnnxNetwork:
                 part = slice(index * step, (index + 1) * step)
                 bound.bind_input(*self.input.binding(batch[part]))
                 bound.bind_output(*self.output.binding(table[part]))
+                if self.takes_conf:  # A little lower, since an fp16 graph rounds it.
+                    bound.bind_cpu_input(CONF, np.array(0.99 * conf, np.float32))
             for bound in bindings:
                 session.run_with_iobinding(bound)
         return [table[:count]]

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fastdet.graph.graph import Graph
 from fastdet.models.model import InputFormat, Model
-from fastdet.models.names import COCO_IDS, Names, class_names
+from fastdet.models.names import COCO_IDS, UNCOUNTED, Names, class_names
 from fastdet.models.network import Network
 from fastdet.models.rows.decoder import RowDecoder
 from fastdet.models.rows.fitting import Fit, fits_of
@@ -23,7 +23,6 @@ from fastdet_kernels.errors import FastdetError
 
 MOST_INPUT_VALUES = 2**28
 _ONLY_BOXES = "fastdet runs only models that find upright boxes"
-_NUMBERED_CLASSES = 1000  # For a table whose width does not tell how many there are.
 # Columns that could pass for classes: one class with COCO's 17 keypoints; YOLOv5-OBB's angles.
 _POSE_COLUMNS, _ANGLE_COLUMNS = 52, 180
 _MOST_FOR_AN_ABSENT_CLASS = 0.002
@@ -153,9 +152,13 @@ def _table_among_outputs(evidence: Evidence) -> int:
         raise FastdetError(
             f"{evidence.origin}: this model gives masks too. Export it as ONNX to get its boxes"
         )
-    for index, output in enumerate(evidence.outputs):
-        if output.ndim == 3 and len(output) == 1 and output.numel() and output.is_floating_point():
-            return index
+    tables = [
+        index
+        for index, x in enumerate(evidence.outputs)
+        if x.ndim == 3 and len(x) == 1 and x.numel() and x.is_floating_point()
+    ]
+    if tables:  # Of two that are alike, the first is YOLOv9's auxiliary one.
+        return tables[len(tables) == 2 and shapes[tables[0]] == shapes[tables[1]]]
     raise FastdetError(
         f"{evidence.origin}: expected a table of predictions with 3 axes among the outputs for one "
         f"image, got {shapes[:8]}. No layout reads those"
@@ -204,7 +207,7 @@ def _chosen(
         raise _no_fit(evidence, table, stated.layout, names)
     own = [x for x in fits if x.name == (stated.layout or names[0])]
     name, layout, *_ = next((x for x in own if x.layout.scaling == stated.normalise), own[0])
-    if is_unsure and not stated.layout:
+    if is_unsure and len({x.layout.scaling for x in own}) > 1:
         warnings.warn(
             f"{origin}: a trial does not tell how its input is scaled, so {layout.scaling} is "
             "taken. State it with --normalise or normalise=",
@@ -276,4 +279,4 @@ def _names(
             )
     if names is None and count == COCO_IDS and not layout.rows_per_cell:
         names = "coco"
-    return class_names(names, count or (None if names else _NUMBERED_CLASSES), origin)
+    return class_names(names, count or (None if names else UNCOUNTED), origin)

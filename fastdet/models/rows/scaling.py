@@ -81,4 +81,9 @@ class _Normalised:
         forward = self.network.prepare(device, dtype, triton)
         mean, deviation = torch.tensor([_MEAN, _DEVIATION], device=device).view(2, 3, 1, 1)
         factor, offset = 1 / deviation, -mean / deviation
-        return forward._replace(run=lambda x: forward.run(offset.addcmul(x, factor).to(x.dtype)))
+
+        def on_scaled(run: Callable[..., list[Tensor]]) -> Callable[..., list[Tensor]]:
+            return lambda x, *rest: run(offset.addcmul(x, factor).to(x.dtype), *rest)
+
+        sparing = forward.run_for_conf and on_scaled(forward.run_for_conf)
+        return forward._replace(run=on_scaled(forward.run), run_for_conf=sparing)
