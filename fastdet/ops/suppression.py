@@ -71,9 +71,10 @@ def _indices_like(boxes: Tensor, *_: object) -> Tensor:
 
 
 # It checks its arguments at each call, so a graph that holds it takes any number of boxes.
+# Unlike a float, a Scalar may be symbolic, as a threshold that comes from a tensor is.
 _OPERATOR = define_operator(
     "nms",
-    "(Tensor boxes, Tensor scores, Tensor? idxs, float iou, str backend) -> Tensor",
+    "(Tensor boxes, Tensor scores, Tensor? idxs, Scalar iou, str backend) -> Tensor",
     _disable_dynamo(_batched_nms),  # Unlike `torch.compiler.disable`, this imports nothing.
     _indices_like,
 )

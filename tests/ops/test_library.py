@@ -106,10 +106,16 @@ def test_every_setting_passes_through_the_schema():
         assert library._settings(library._flat(settings)) == settings
 
 
-def test_nms_compiles():
-    boxes, scores = clustered_boxes(30, seed=0), torch.rand(30, generator=seeded(0))
-    compiled = torch.compile(lambda *x: ops.nms(*x, 0.5) + 1, backend="aot_eager")
-    assert torch.equal(compiled(boxes, scores), ops.nms(boxes, scores, 0.5) + 1)
+@pytest.mark.parametrize("threshold", [float, torch.tensor])
+def test_nms_compiles_into_one_graph(threshold):
+    def best_boxes(boxes, scores, class_ids, iou):
+        kept = ops.batched_nms(boxes, scores, class_ids, iou)[:20]
+        return boxes[kept][ops.nms(boxes[kept], scores[kept], iou)]
+
+    compiled = torch.compile(best_boxes, backend="aot_eager", fullgraph=True, dynamic=True)
+    for count, iou in (30, 0.5), (50, 0.25):
+        given = *scene(count), threshold(iou)
+        assert torch.equal(compiled(*given), best_boxes(*given))
 
 
 def test_inductor_with_settings_made_inside_the_graph():
