@@ -70,6 +70,18 @@ def test_settings_reach_the_kernels(check, rules):
     assert check(ssd_model(), **rules)
 
 
+@pytest.mark.parametrize("num_classes", [2, 15, 20])
+def test_extreme_values_change_only_their_own_rows(backend, place, num_classes):
+    locations, logits, spec = ssd_model([(1, 300, 1)], num_classes, batch=1)
+    for cell, value in (3, 60), (70, 500), (140, -500), (200, -torch.inf), (299, torch.nan):
+        logits[0][0, 1, 0, cell] = value
+    locations[0][0, 2, 0, 5] = -1000
+    expected = reference.ssd_decode(locations, logits, spec)
+    decoded = ops.ssd_decode(*place(locations, logits, spec, "channels_last"), backend=backend)
+    torch.testing.assert_close([x.cpu()[:, :299] for x in decoded], [x[:, :299] for x in expected])
+    assert decoded[1][0, 299].isnan().any()
+
+
 def test_more_candidates_than_the_buffer_holds(check, small_buffers):
     model = ssd_model([(9, 11, 4), (5, 5, 6)], batch=1)
     assert check(model, conf=0.001, top_k_per_class=70) > 100

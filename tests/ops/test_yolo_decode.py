@@ -55,6 +55,13 @@ def test_awkward_sizes(check, kind, grids, num_classes, batch):
     check(*yolo_model(kind, grids, num_classes, batch))
 
 
+@pytest.mark.parametrize("layout", ["nchw", "channels_last"])
+def test_a_long_line_of_cells_with_an_extreme_size(check, layout):
+    heads, spec, size = yolo_model("yolo", [(1, 130)], batch=1)
+    heads[0][0, 2, 0, 70] = -200
+    check(heads, spec, size, layout)
+
+
 def test_one_hot_cell_on_a_non_square_grid(backend, device):
     head = torch.zeros(1, 6, 2, 6, device=device)
     head[0, :, 1, 4] = torch.tensor([0, 0, math.log(2), 0, 30, 30])

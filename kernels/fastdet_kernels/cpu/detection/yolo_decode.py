@@ -1,7 +1,7 @@
 """Raw heads [B, A * fields, H, W] to dense rows [B, N, 5 + C] in fp32.
 
-The usual heads, channels last with a sigmoid, go through it straight into the output. For others,
-PyTorch's activations work in place on a copy. A loop then overwrites the four box columns.
+A [yolo] head goes through its sigmoid in whole vectors, straight into the output. For the rarer
+kinds, PyTorch's activations work in place on a copy. A loop then overwrites the four box columns.
 """
 
 from collections.abc import Sequence
@@ -16,7 +16,15 @@ from fastdet_kernels.activations import SIGMOID, SOFTMAX
 from fastdet_kernels.cpu.codegen.jit import Array, as_stored, compiled, row_start
 from fastdet_kernels.cpu.codegen.tracing import Int, least, loop, traced
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats
-from fastdet_kernels.cpu.detection.yolo_math import HeadConstants, decode_box, head_constants
+from fastdet_kernels.cpu.detection.addresses import by_address
+from fastdet_kernels.cpu.detection.dense import CELLS, exp_in_place, read_cells
+from fastdet_kernels.cpu.detection.yolo_math import (
+    HeadConstants,
+    centre,
+    decode_box,
+    head_constants,
+    squash,
+)
 from fastdet_kernels.cpu.network.epilogue import logistic
 from fastdet_kernels.cpu.threads import in_parallel
 from fastdet_kernels.yolo_grid import YoloGrid, yolo_grids
@@ -24,21 +32,58 @@ from fastdet_kernels.yolo_spec import YoloSpec
 
 
 @traced(types.void)
-def _sigmoid_of_cell(out: Any, start: Int, memory: Any, offset: Int, channels: Int) -> None:
-    """The last vector overlaps the one before it, so that it ends with the last channel."""
-    target, source = Floats(out) + start, Floats(memory) + offset
-    for step in loop(0, channels, WIDTH):
-        channel = least(step, channels - WIDTH)
-        target[channel] = logistic(source[channel])
+def _write_sigmoids(out: Any, memory: Any, count: Int) -> None:
+    """The last vector overlaps the one before it, so that it ends with the last value."""
+    target, source = Floats(out), Floats(memory)
+    for step in loop(0, count, WIDTH):
+        first = least(step, count - WIDTH)
+        target[first] = logistic(source[first])
 
 
 @compiled
-def _write_sigmoids(
-    out: Array, memory: Array, strides: tuple[int, ...], head: HeadConstants, channels: int
+def _write_activations(out: Array, raw: Array, growth: Array, head: HeadConstants) -> None:
+    """Every field's sigmoid into `out`, and each row's factors of its anchor into `growth`."""
+    if len(raw) >= WIDTH and not head.activated:
+        _write_sigmoids(out, raw, len(raw))
+    else:
+        for index in range(len(raw)):
+            out[index] = squash(raw[index], head)
+    for index in range(len(growth)):
+        size = raw[np.uint64(index // 2 * head.fields + 2 + index % 2)]
+        growth[index] = np.float32(4) * size * size if head.activated else size
+    if not head.activated:
+        exp_in_place(growth)
+
+
+@compiled
+def _decode_usual_head(
+    out: Array,
+    image: int,
+    layout: Array,
+    table: Array | None,
+    head: HeadConstants,
+    anchors: Array,
+    input_size: tuple[int, int],
 ) -> None:
-    for image, y, x in np.ndindex(len(out), head.height, head.width):
-        start = head.first_row * head.fields + (y * head.width + x) * channels
-        _sigmoid_of_cell(out[image], start, memory, row_start(strides, image, 0, y, x), channels)
+    """One image's rows [N, fields], for a [yolo] section."""
+    row, most, (height, width) = head.first_row, CELLS * len(anchors), input_size
+    raw, growth = np.empty(most * head.fields, np.float32), np.zeros(2 * most + WIDTH, np.float32)
+    for y in range(head.height):
+        for first_x in range(0, head.width, CELLS):
+            cells = min(CELLS, head.width - first_x)
+            count, index = cells * len(anchors), 0
+            spare, rows = raw[: count * head.fields], out[row : row + count]
+            values = read_cells(spare, layout, table, image, y, first_x, cells)
+            _write_activations(rows.reshape(-1), values, growth[: 2 * count], head)
+            for x in range(first_x, first_x + cells):
+                for anchor in range(len(anchors)):
+                    w = growth[2 * index] * anchors[anchor, 0]
+                    h = growth[2 * index + 1] * anchors[anchor, 1]
+                    rows[index, 0] = centre(rows[index, 0], w, x, head.width, head) * width
+                    rows[index, 1] = centre(rows[index, 1], h, y, head.height, head) * height
+                    rows[index, 2], rows[index, 3] = w * width, h * height
+                    index += 1
+            row += count
 
 
 @compiled
@@ -73,27 +118,21 @@ def yolo_decode(heads: Sequence[Tensor], spec: YoloSpec, input_size: tuple[int, 
     batch, columns = len(heads[0]), 5 + spec.num_classes
     # NumPy asks for huge pages. With small ones, page faults take most of a large batch's time.
     rows = np.empty((batch, num_rows, columns), np.float32)
-    on_cpu, out = [head.detach().cpu() for head in heads], torch.from_numpy(rows)
-    for head, grid in zip(on_cpu, grids, strict=True):
-        if not _is_usual(head, spec):
-            _activate_in_pytorch(head, grid, spec, out)
-    stored = [as_stored(head) for head in on_cpu]
+    constants = [head_constants(grid, spec.format, spec.fields) for grid in grids]
+    out = torch.from_numpy(rows)
+    if spec.kind in ("yolo", "new_coords"):
+        _held, layouts, table = by_address(heads)
 
-    def finish(image: int) -> None:
-        for head, grid, (memory, table, strides) in zip(on_cpu, grids, stored, strict=True):
-            constants, anchors = head_constants(grid, spec.format, spec.fields)
-            own_rows, own = rows[image : image + 1], memory[image * strides[0] :]
-            if _is_usual(head, spec):
-                _write_sigmoids(own_rows, own, strides, constants, head.shape[1])
-            _write_boxes(own_rows, own, table, strides, constants, anchors, input_size)
+        def decode(image: int) -> None:
+            for layout, (head, anchors) in zip(layouts, constants, strict=True):
+                _decode_usual_head(rows[image], image, layout, table, head, anchors, input_size)
 
-    in_parallel(finish, range(batch), torch.get_num_threads())
+        in_parallel(decode, range(batch), torch.get_num_threads())
+    else:
+        for head, grid, (own, anchors) in zip(heads, grids, constants, strict=True):
+            _activate_in_pytorch(on_cpu := head.detach().cpu(), grid, spec, out)
+            _write_boxes(rows, *as_stored(on_cpu), own, anchors, input_size)
     return out.to(heads[0].device)
-
-
-def _is_usual(head: Tensor, spec: YoloSpec) -> bool:
-    in_vectors = head.dtype is torch.float32 and head.stride(1) == 1 and head.shape[1] >= WIDTH
-    return in_vectors and spec.format.activation == SIGMOID and spec.fields == 5 + spec.num_classes
 
 
 def _activate_in_pytorch(head: Tensor, grid: YoloGrid, spec: YoloSpec, out: Tensor) -> None:
@@ -102,7 +141,7 @@ def _activate_in_pytorch(head: Tensor, grid: YoloGrid, spec: YoloSpec, out: Tens
     rows.copy_(raw)
     if spec.format.activation == SIGMOID:
         rows.sigmoid_()  # Whole rows vectorise better than the class columns alone.
-    elif not spec.format.activated:
+    else:
         rows[..., 4].sigmoid_()
     if spec.format.activation == SOFTMAX:
         rows[..., 5:] = rows[..., 5:].softmax(-1)

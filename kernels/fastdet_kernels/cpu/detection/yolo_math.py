@@ -41,13 +41,18 @@ def squash(raw: Any, head: HeadConstants) -> Any:
 
 
 @compiled
+def centre(squashed: Any, size: Any, cell: int, cells: int, head: HeadConstants) -> Any:
+    offset = squashed * head.scale_x_y - (head.scale_x_y - ONE) * HALF
+    shift = head.centre_shift * size if head.centre_shift else ZERO
+    return (np.float32(cell) + offset) / np.float32(cells) + shift
+
+
+@compiled
 def _decode_axis(
     raw_centre: Any, raw_size: Any, cell: int, cells: int, anchor: Any, head: HeadConstants
 ) -> tuple[Any, Any]:
     size = (np.float32(4) * raw_size * raw_size if head.activated else np.exp(raw_size)) * anchor
-    offset = squash(raw_centre, head) * head.scale_x_y - (head.scale_x_y - ONE) * HALF
-    shift = head.centre_shift * size if head.centre_shift else ZERO
-    return (np.float32(cell) + offset) / np.float32(cells) + shift, size
+    return centre(squash(raw_centre, head), size, cell, cells, head), size
 
 
 @inlined
