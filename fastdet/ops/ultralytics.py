@@ -15,6 +15,7 @@ from fastdet.ops.tracing import refuse_export
 from fastdet.ops.unpadded import all_of
 from fastdet.options import Backend
 from fastdet_kernels.errors import FastdetError
+from fastdet_kernels.padded import PaddedDetections
 
 Classes = Sequence[int] | set[int] | int | Tensor | None
 _Found = tuple[list[Tensor], Iterable[Tensor]]
@@ -162,13 +163,21 @@ def _suppress(
             table[..., first:end].clamp_(min=0)
             return _suppress(table, first, end, classes, max_det, rules, backend)
         check_no_image_is_lost(table[..., :end])
+    rows = (found.rows[image, :count] for image, count in enumerate(counts))
+    if table.is_cpu and end == table.shape[2]:
+        return _joined_in_numpy(found, counts), rows
     columns = [found.boxes, found.scores, found.class_ids.float()]
     if end < table.shape[2]:
         # A table without rows has none for the unused slots to point at.
         extra = table[..., end:] if table.shape[1] else table.new_zeros(1, 1, table.shape[2] - end)
         columns.append(extra.take_along_dim(found.rows.clamp(min=0)[..., None], 1).float())
     joined = torch.dstack(columns)
-    return (
-        [joined[image, :count] for image, count in enumerate(counts)],
-        (found.rows[image, :count] for image, count in enumerate(counts)),
-    )
+    return [joined[image, :count] for image, count in enumerate(counts)], rows
+
+
+def _joined_in_numpy(found: PaddedDetections, counts: list[int]) -> list[Tensor]:
+    """Each image's [n, 6]. PyTorch's calls would take as long as the NMS itself."""
+    joined = np.empty((len(counts), most := max(counts, default=0), 6), np.float32)
+    for columns, field in zip((slice(4), 4, 5), found, strict=False):
+        joined[..., columns] = field.numpy()[:, :most]
+    return [torch.from_numpy(joined[image, :count]) for image, count in enumerate(counts)]

@@ -190,6 +190,17 @@ def test_non_finite_rows_are_dropped_and_flagged(check):
     assert found.non_finite.tolist() == [True, True, True, False]
 
 
+@pytest.mark.parametrize("conf", [0.5, -0.25])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_scores_of_any_sign_that_are_stored_by_class(check, dtype, conf):
+    scores = (tied_scores(5, 11, 40) * 2 - 1.4).to(dtype).mT
+    for image, value in enumerate([torch.inf, -torch.inf, torch.nan, -torch.nan]):
+        scores[image, 7] = -1
+        scores[image, 7, 10] = value
+    found = check(clustered_boxes(5, 40), scores, NmsSettings(max_det=99, conf=conf))
+    assert found.non_finite.tolist() == [True] * 4 + [False]
+
+
 def test_a_full_candidate_buffer_is_flagged_and_spares_its_neighbours(run):
     scores = torch.ones(3, 11)
     scores[0, 0] = scores[2, 5:] = 0

@@ -32,6 +32,7 @@ from fastdet_kernels.padded import PaddedDetections
 from fastdet_kernels.settings import NmsSettings
 
 _Box = tuple[Any, Any, Any, Any]
+_CLASSES_AT_ONCE = 8
 _NO_LEVELS, _NO_FRAME = np.empty((0, 3), np.int64), np.empty(0, np.float32)
 
 
@@ -51,18 +52,33 @@ def _scan(num_rows: int, objectness: Array, wanted: Array, conf: Any) -> Array:
 @compiled
 def _may_pass(
     scores: Array,
+    signed: Array,
     table: Array | None,
     start: int,
-    strides: tuple[int, ...],
+    step: int,
     shape: tuple[int, int],
     conf: Any,
 ) -> Array:
-    """For scores stored a class at a time, where reading along a row would miss the cache."""
-    flags = np.zeros(shape[0], np.bool_)
-    for class_id in range(shape[1]):
-        for row in range(shape[0]):
-            score = read(scores, table, start + class_id * strides[2] + row)
-            flags[row] |= (not score <= conf) | (score == -np.inf)
+    """For scores stored a class at a time, where reading along a row would miss the cache.
+
+    `signed` is the same memory as integers, so 16-bit floats need no conversion. Those order the
+    positive floats. With the sign bit flipped, -inf and the negative NaNs come after all others.
+    """
+    (num_rows, num_classes), sign = shape, signed.dtype.type(np.iinfo(signed.dtype).min)
+    highest, flipped = np.zeros(num_rows, signed.dtype), np.full(num_rows, sign, signed.dtype)
+    for first in range(0, num_classes, _CLASSES_AT_ONCE):
+        for row in range(num_rows):
+            high, flip = highest[row], flipped[row]
+            for number in range(_CLASSES_AT_ONCE):
+                bits = signed[np.uint64(start + min(first + number, num_classes - 1) * step + row)]
+                high, flip = max(high, bits), max(flip, signed.dtype.type(bits ^ sign))
+            highest[row], flipped[row] = high, flip
+    highs, lows = highest.view(scores.dtype), flipped.view(scores.dtype)
+    flags = np.empty(num_rows, np.bool_)
+    for row in range(num_rows):
+        flipped[row] ^= sign
+    for row in range(num_rows):
+        flags[row] = (not read(highs, table, row) <= conf) | (not read(lows, table, row) > -np.inf)
     return flags
 
 
@@ -99,14 +115,15 @@ def _select(
     objectness: Array,
     wanted: Array,
     image: int,
+    signed: Array,
     scores: Array,
     table: Array | None,
     strides: tuple[int, ...],
 ) -> tuple[int, bool]:
     count, non_finite = 0, False
     if strides[1] == 1 and len(allowed) > 1 and not len(objectness):
-        shape = len(boxes), len(allowed)
-        wanted = _may_pass(scores, table, image * strides[0], strides, shape, selection.conf)
+        shape, start = (len(boxes), len(allowed)), image * strides[0]
+        wanted = _may_pass(scores, signed, table, start, strides[2], shape, selection.conf)
         for row in range(len(boxes)):  # A broken box is flagged whatever its scores.
             wanted[row] |= not math.isfinite(
                 boxes[row, 0] + boxes[row, 1] + boxes[row, 2] + boxes[row, 3]
@@ -151,6 +168,7 @@ def padded_nms(
 ) -> PaddedDetections:
     batch, num_rows, num_classes = scores.shape
     box_array, stored = as_float32(boxes), as_stored(scores)
+    signed = stored[0].view(np.int32 if stored[1] is None else np.int16)
     labels = None if class_ids is None else class_ids.numpy(force=True)
     weights = np.empty((batch, 0), np.float32) if objectness is None else as_float32(objectness)
     wanted = np.empty((batch, 0), bool)
@@ -168,7 +186,7 @@ def padded_nms(
         return _select(
             keys, row_boxes, selection, allowed,
             box_array[image], centred, levels, _NO_FRAME if frames is None else frames[image],
-            weights[image], wanted[image], image, *stored,
+            weights[image], wanted[image], image, signed, *stored,
         )  # fmt: skip
 
     return detect_batch(select, (batch, num_rows, num_classes), settings, labels, boxes.device)
