@@ -79,8 +79,8 @@ def remove_negatives(
     """A prediction for each score that is not 0. Its confidence is a float from 0 to 1."""
     rows = detections.rows[:num, : 5 + len(class_names)]
     numbers, class_ids = rows[:, 5:].nonzero()
-    names, boxes = (class_names[x] for x in class_ids), map(tuple, rows[numbers, :4].tolist())
-    return list(zip(names, rows[numbers, 5 + class_ids].tolist(), boxes, strict=True))
+    names, boxes = [class_names[x] for x in class_ids.tolist()], rows[numbers, :4].tolist()
+    return list(zip(names, rows[numbers, 5 + class_ids].tolist(), map(tuple, boxes), strict=True))
 
 
 def remove_negatives_faster(

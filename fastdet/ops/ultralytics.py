@@ -178,6 +178,5 @@ def _suppress(
 def _joined_in_numpy(found: PaddedDetections, counts: list[int]) -> list[Tensor]:
     """Each image's [n, 6]. PyTorch's calls would take as long as the NMS itself."""
     joined = np.empty((len(counts), most := max(counts, default=0), 6), np.float32)
-    for columns, field in zip((slice(4), 4, 5), found, strict=False):
-        joined[..., columns] = field.numpy()[:, :most]
+    joined[..., :4], joined[..., 4], joined[..., 5] = (x.numpy()[:, :most] for x in found[:3])
     return [torch.from_numpy(joined[image, :count]) for image, count in enumerate(counts)]

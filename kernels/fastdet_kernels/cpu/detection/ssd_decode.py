@@ -55,9 +55,9 @@ def _write_boxes(out: Array, raw: Array, growth: Array, priors: Array, coding: C
     exp_in_place(growth)
     for row in range(len(out)):
         for axis in range(2):
-            size, index = priors[row, 2 + axis], np.uint64(4 * row + axis)
-            centre = priors[row, axis] + raw[index] * centre_variance * size
-            half = growth[index + np.uint64(2)] * size * HALF
+            size, place = priors[row, 2 + axis], np.uint64(4 * row + axis)
+            centre = priors[row, axis] + raw[place] * centre_variance * size
+            half = growth[place + np.uint64(2)] * size * HALF
             out[row, axis], out[row, 2 + axis] = centre - half, centre + half
 
 
