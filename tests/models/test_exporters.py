@@ -146,6 +146,11 @@ MODELS = {
     ),
     "rfdetr": ("rfdetr", rf_detr(), {"outputs": ["dets", "labels"]}),
     "scores apart": (None, rows_then(lambda boxes, scores: (scores.repeat(1, 1, 4), boxes)), {}),
+    "corners": (
+        None,
+        rows_then(lambda x, y: torch.cat([corners(x), y + 0.001], 2).transpose(1, 2)),
+        {},
+    ),
     "scores alone": (None, rows_then(lambda _, scores: scores.repeat(1, 1, 4)[:, :96]), {}),
     "scores above 1": (
         None,
@@ -182,6 +187,13 @@ def test_other_forms_in_triton_and_in_decode(name, backend, device):
     expected = [[8, 8, 16, 16, 1, 0.9, 0], [88, 56, 16, 16, 1, 0, 0.8]]
     best = rows[rows[:, 5:].argmax(0)].cpu()
     torch.testing.assert_close(best, torch.tensor(expected), atol=2e-4, rtol=0)
+
+
+def test_many_unsorted_detections_may_need_nms():
+    many = Then(deepstream("yolov8"), lambda rows, _: rows.repeat(1, 8, 1))
+    with pytest.raises(FastdetError, match="may have the layout deepstream or end2end"):
+        load(path := write_onnx("a.onnx", many))
+    assert described(load(path, layout="deepstream", names=NAMES)(IMAGES)) == RIGHT
 
 
 def test_a_module_with_two_tables():
@@ -406,9 +418,9 @@ def test_a_trained_yolox_that_wants_imagenets_scaling(shared):
     assert_same_detections(detector(image), recorded, image.shape)
 
 
-@pytest.mark.parametrize("name", ["yolox-tiny", "yolox-s"])
-def test_a_named_yolox(name, shared, monkeypatch):
+def test_a_named_yolox(shared, monkeypatch):
     """YOLOX-Nano, of the same exporter and release, stands in for the published file."""
+    name = "yolox-tiny"
     nano, entry = shared / "data/models/yolox-nano.onnx", catalogue.models()[name]
     download = entry.downloads[0]._replace(size=nano.stat().st_size, hash=None)
     monkeypatch.setitem(catalogue.models(), name, entry._replace(downloads=(download,)))

@@ -12,6 +12,7 @@ from fastdet.options import Layout
 from fastdet_kernels.box_coding import BoxCoding
 
 _STRIDES = (8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (4, 8, 16, 32, 64), (16, 32)
+_MOST_SELECTED = 1000
 _ROUNDING = 0.01  # How far a quantised score may pass 0 or 1.
 # Where there is no object, plain class scores stay below this. Those that follow objectness do not.
 _MOST_FOR_BACKGROUND = 0.01
@@ -56,9 +57,8 @@ def fits_of(
                 continue
             counted = rows.shape[1] - layout.first_class_column == classes
             if name in stated or counted or _has_its_objectness(fitted, usual, rows, strides):
-                on_grids = _fills_grids(rows, size) if layout.finished else bool(strides)
-                is_usual = strides and on_grids if layout.rows_per_cell else not on_grids
-                yield Fit(name, fitted, bool(is_usual), transposed != usual.transposed)
+                is_usual = _has_usual_rows(layout, rows, size)
+                yield Fit(name, fitted, is_usual, transposed != usual.transposed)
                 break
 
 
@@ -88,6 +88,9 @@ def _with_its_boxes(
         if layout.boxes == "corners":
             return replace(layout, in_fractions=in_fractions)
         return layout if in_fractions else None
+    # Sizes can exceed their centres on a small input, but only a far corner moves with the first.
+    if _are_corners(rows) and torch.corrcoef(rows[:, :4].T).diagonal(2).min() > 0.5:
+        return None
     # Decoded centres lie all over the input, and raw ones within a few cells of 0.
     if rows[:, 0].median() > size[1] / 4:
         return layout if layout.boxes == "centres" else None
@@ -115,11 +118,14 @@ def _has_its_objectness(
     return layout.has_objectness == bool(rows[:, 4:].amax(1).median() > _MOST_FOR_BACKGROUND)
 
 
-def _fills_grids(rows: Tensor, size: tuple[int, int]) -> bool:
-    """Whether there are one or three rows for each cell. Rows that were selected come sorted."""
-    scores = rows[:, 4]
-    are_sorted = bool(scores[0] > scores[-1] and (scores[:-1] >= scores[1:]).all())
-    return not are_sorted and any(_strides_for(len(rows) / each, size) for each in (1, 3))
+def _has_usual_rows(layout: RowLayout, rows: Tensor, size: tuple[int, int]) -> bool:
+    """A grid has its rows for each cell. Rows that a network has selected are sorted, or few."""
+    scores, count = rows[:, 4], len(rows)
+    if layout.finished and scores[0] > scores[-1] and (scores[:-1] >= scores[1:]).all():
+        return not layout.rows_per_cell
+    if layout.rows_per_cell:
+        return bool(_strides_for(count / layout.rows_per_cell, size))
+    return count <= _MOST_SELECTED and not any(_strides_for(count / x, size) for x in (1, 3))
 
 
 def _strides_for(cells: float, size: tuple[int, int]) -> tuple[int, ...]:
