@@ -15,6 +15,7 @@ _PEAK = (
     "print(resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)"
 )
 CASES = "--help", "1 photo", "80 photos", "1 photo, compiling the kernels", "1,189 frames"
+ROWS = [*((case, "fastdet") for case in CASES), ("1 photo", "import torch")]
 
 
 def race_process(race, note, table, case, contender, words, rounds=1, environment=None):
@@ -27,9 +28,7 @@ def race_process(race, note, table, case, contender, words, rounds=1, environmen
     race(table, case, contender, call, rounds=rounds, warm=True)
 
 
-@pytest.mark.parametrize(
-    ("case", "contender"), [*((x, "fastdet") for x in CASES), ("1 photo", "import torch")]
-)
+@pytest.mark.parametrize(("case", "contender"), ROWS)
 def test_start_up(race, note, tmp_path, case, contender):
     words, environment = ["-m", "fastdet", "--help"], None
     if contender != "fastdet":

@@ -126,12 +126,9 @@ def test_lufficc(duel, model_folder):
     model.load(weights)
     x = torch.rand(1, 3, 300, 300, device=DEVICE)
     rules, network = ops.NmsSettings(max_det=100, conf=0.1), pytorch.users_network(plain, DEVICE)
-    duel(
-        "lufficc's SSD300",
-        lambda: model(x * 255 - model.mean)[0]["scores"],
-        lambda: ssd.usual(plain.spec.priors, network(x), rules)[0][1],
-        lambda scores: float(scores.sum()),
-    )
+    ours = lambda: model(x * 255 - model.mean)[0]["scores"]  # noqa: E731
+    theirs = lambda: ssd.usual(plain.spec.priors, network(x), rules)[0][1]  # noqa: E731
+    duel("lufficc's SSD300", ours, theirs, lambda scores: float(scores.sum()))
 
 
 @pytest.mark.parametrize("call", ["Net.forward", "DetectionModel.detect"])

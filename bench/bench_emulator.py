@@ -14,6 +14,8 @@ detection = pytest.importorskip("fastdet_kernels.gpu.detection")
 plans = pytest.importorskip("fastdet_kernels.gpu.plans")
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # glibc's names for two of `mallopt`'s settings.
+CALLS = [(op, batch) for op in ("yolo_detect", "ssd_detect", "yolo_decode") for batch in (1, 8)]
+CALLS += [("nms", count) for count in (100, 1000, 100_000)]
 RULES = partial(ops.NmsSettings, max_det=1000)
 SCENES = [(x, conf) for x in ("typical", "trained") for conf in (0.25, 0.001)] + [("crowded", 0.25)]
 
@@ -73,11 +75,7 @@ def idle_driver(monkeypatch):
     plans.forget_plans()
 
 
-@pytest.mark.parametrize(
-    ("op", "size"),
-    [(op, batch) for op in ("yolo_detect", "ssd_detect", "yolo_decode") for batch in (1, 8)]
-    + [("nms", count) for count in (100, 1000, 100_000)],
-)
+@pytest.mark.parametrize(("op", "size"), CALLS)
 def test_host_time(race, idle_driver, op, size):
     if op == "nms":
         given = *nms_input(size, "dense")[:2], 0.45

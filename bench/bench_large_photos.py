@@ -1,5 +1,6 @@
 """Photos far larger than the network's input: tiles, and JPEG files decoded at a reduced size."""
 
+import json
 from collections import defaultdict
 from functools import partial
 from statistics import mean
@@ -9,8 +10,7 @@ import numpy as np
 import pytest
 
 import fastdet
-from bench.inputs import TRAINED, need_reference_data
-from bench.large_photos import write_enlarged, write_mosaics
+from bench.inputs import TRAINED, need_reference_data, photos
 from bench.peers.sliced import sahi_detect
 from bench.scratch import made_once
 from fastdet.evaluation.dataset import EvaluatedImage
@@ -19,6 +19,50 @@ from fastdet.inference.tiles import tiles_of
 
 TILE = 640
 PLACEMENTS = range(100, 108)  # The rules that join tiles were chosen on seeds 0 to 31.
+HEIGHT, WIDTH = 3464, 4618
+_CELL, _ROWS, _COLUMNS = 860, 4, 5
+
+
+def _coco():
+    folder = photos(1)[0].parent
+    return folder, json.loads((folder.parent / "annotations/instances_val2017.json").read_text())
+
+
+def write_enlarged(path, times=8):
+    """The photos at `times` their size, with a sensor's noise, beside their annotations."""
+    (folder, source), rng = _coco(), np.random.default_rng(0)
+    grain = rng.normal(0, 4, (640 * times, 640 * times, 1)).round().astype(np.int16)
+    for photo in source["images"]:
+        height, width = photo["height"] * times, photo["width"] * times
+        photo.update(height=height, width=width)
+        pixels = cv2.imread(folder / photo["file_name"])
+        pixels = cv2.resize(pixels, (width, height), interpolation=cv2.INTER_CUBIC)
+        noisy = (pixels + grain[:height, :width]).clip(0, 255).astype(np.uint8)
+        cv2.imwrite(path.with_name(photo["file_name"]), noisy, [cv2.IMWRITE_JPEG_QUALITY, 90])
+    for label in source["annotations"]:
+        label["bbox"], label["area"] = [x * times for x in label["bbox"]], label["area"] * times**2
+    path.write_text(json.dumps(source))
+
+
+def write_mosaics(path, seed):
+    """The photos at uneven offsets in pictures of 16 megapixels, beside their annotations."""
+    (folder, source), rng = _coco(), np.random.default_rng(seed)
+    images, annotations, per_mosaic = [], [], _ROWS * _COLUMNS
+    for number, first in enumerate(range(0, len(source["images"]), per_mosaic)):
+        canvas = np.full((HEIGHT, WIDTH, 3), 114, np.uint8)
+        for cell, photo in enumerate(source["images"][first : first + per_mosaic]):
+            pixels = cv2.imread(folder / photo["file_name"])
+            height, width = pixels.shape[:2]
+            top = cell // _COLUMNS * _CELL + int(rng.integers(_CELL - height))
+            left = cell % _COLUMNS * _CELL + int(rng.integers(_CELL - width))
+            canvas[top : top + height, left : left + width] = pixels
+            for label in (x for x in source["annotations"] if x["image_id"] == photo["id"]):
+                x, y, *size = label["bbox"]
+                annotations.append(label | {"image_id": number, "bbox": [x + left, y + top, *size]})
+        name = f"{number}.jpg"
+        images.append({"id": number, "file_name": name, "height": HEIGHT, "width": WIDTH})
+        cv2.imwrite(path.with_name(name), canvas, [cv2.IMWRITE_JPEG_QUALITY, 95])
+    path.write_text(json.dumps(source | {"images": images, "annotations": annotations}))
 
 
 @pytest.fixture(scope="module")

@@ -99,5 +99,5 @@ def test_one_long_video(race, model_folder, tmp_path, contender, workers):
     write = partial(write_repeated, frames=noisy_camera(FULL_HD), times=GROUPS // 3)
     path, case = made_once(model_folder, "day.mp4", write), "1080p, --skip-still, four decoders"
     options = "--skip-still", "--workers", workers
-    records = job(race, "one long video", case, contender, path, tmp_path, *options)
+    records = job(race, "one long video", case, contender, path, tmp_path, *options, rounds=1)
     assert [x["frame"] for x in records] == list(range(GROUPS // 3 * CAMERA_FRAMES))

@@ -60,9 +60,12 @@ def same_detections(ours, theirs):
     return assert_agree(unpadded(ours), listed(theirs))
 
 
+def iou_of(case, default=0.45):
+    return default if case.iou is None else case.iou
+
+
 def rules_of(case, max_det, iou=0.45):
-    iou = iou if case.iou is None else case.iou
-    return ops.NmsSettings(max_det=max_det, conf=case.conf, iou=iou)
+    return ops.NmsSettings(max_det=max_det, conf=case.conf, iou=iou_of(case, iou))
 
 
 def own_heads(case, kind=object):
@@ -105,26 +108,26 @@ def nms_input(case):
     return boxes.to(dtype), scores.to(dtype), class_ids
 
 
-def race_nms(race_op, case, ours, theirs, given):
-    iou, (boxes, scores, *class_ids) = 0.45 if case.iou is None else case.iou, given
-    peer = partial(theirs, *given, iou)
+def race_nms(race_op, case, contender, op, given):
+    iou, ours, theirs = iou_of(case), getattr(ops, op), getattr(torchvision.ops, op)
+    (boxes, scores, *class_ids), peer = given, partial(theirs, *given, iou)
     if boxes.dtype is not torch.float32:  # torchvision's areas overflow in fewer bits.
         peer = lambda: theirs(boxes.float(), scores.float(), *class_ids, iou)  # noqa: E731
-    slow = {"rounds": 3, "warm": True} if len(boxes) > 30_000 and DEVICE.type == "cpu" else {}
+    is_slow = contender == "torchvision" and len(boxes) > 50_000 and DEVICE.type == "cpu"
     check = lambda a, b: assert_agree(a.tolist(), b.tolist())  # noqa: E731
-    race_op(given, partial(ours, *given, iou), lambda: peer, check, **slow)
+    race_op(given, partial(ours, *given, iou), lambda: peer, check, rounds=int(is_slow), warm=True)
 
 
 @pytest.mark.cases("model pictures boxes dtype iou", NMS_CASES)
 @contenders(["fastdet", "torchvision"])
 def test_nms(race_op, case, contender):
-    race_nms(race_op, case, ops.nms, torchvision.ops.nms, nms_input(case)[:2])
+    race_nms(race_op, case, contender, "nms", nms_input(case)[:2])
 
 
 @pytest.mark.cases("model pictures boxes classes dtype iou", NMS_CASES)
 @contenders(["fastdet", "torchvision"])
 def test_batched_nms(race_op, case, contender):
-    race_nms(race_op, case, ops.batched_nms, torchvision.ops.batched_nms, nms_input(case))
+    race_nms(race_op, case, contender, "batched_nms", nms_input(case))
 
 
 @pytest.mark.cases(DETECT, heads_cases(["typical"]))

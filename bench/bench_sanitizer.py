@@ -40,9 +40,8 @@ def sanitize(tool, module, *words):
     ]  # fmt: skip
     # Inside one of PyTorch's large cached blocks, no access is out of bounds.
     environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
-    return subprocess.run(
-        command, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
-    )
+    streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    return subprocess.run(command, env=environment, text=True, **streams)
 
 
 def test_a_planted_fault_is_found():

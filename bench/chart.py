@@ -29,3 +29,4 @@ def save_chart(title, speed_ups, path):
         axes.axvline(1, color="black", linewidth=0.8)
         figure.legend(loc="outside lower center", ncols=min(3, len(peers)), frameon=False)
         figure.savefig(path, metadata={"Date": None, "Creator": None})
+    path.write_text(" ".join(path.read_text("utf-8").split()) + "\n", "utf-8")  # A smaller file.

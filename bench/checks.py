@@ -23,11 +23,8 @@ def assert_agree(ours, theirs):
 
 def listed(results):
     """(image, class, row) for each detection of a peer."""
-    return [
-        (image, *pair)
-        for image, (*_, class_ids, rows) in enumerate(results)
-        for pair in zip(class_ids.tolist(), rows.tolist(), strict=True)
-    ]
+    pairs = (zip(ids.tolist(), rows.tolist(), strict=True) for *_, ids, rows in results)
+    return [(image, *pair) for image, each in enumerate(pairs) for pair in each]
 
 
 def unpadded(found):

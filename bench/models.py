@@ -28,12 +28,8 @@ from tests.paths import SHARED
 _ROWS_THAT_PASS = 0.009  # On objectness at 0.25, as for a trained model.
 _CANDIDATES = 30  # For an image, likewise.
 _CELLS_THAT_PASS = 0.006  # In an anchor-free model, likewise.
-_TRAINED_ONNX = {
-    "yolov8n": "yolov8n-int8",
-    "yolo11n-320": "yolo11n-320-int8",
-    "yolov5n": "yolov5n-fp16",
-    "yolox-nano": "yolox-nano",
-}
+# The reference data's files, which run as fp32 graphs.
+_TRAINED_ONNX = {"yolov8n": "-int8", "yolo11n-320": "-int8", "yolov5n": "-fp16", "yolox-nano": ""}
 ONNX_MODELS = "yolov8n", "yolov8s", "yolo11n", "yolo11n-320", "yolo26n", "yolov5n", "yolox-nano"
 
 
@@ -68,7 +64,7 @@ def model_file(name, folder):
 
 def _write_in_fp32(path):
     in_fp32 = runpy.run_path(SHARED / "tools/onnx_edits.py")["in_fp32"]
-    onnx.save(in_fp32(TRAINED.with_name(f"{_TRAINED_ONNX[path.stem]}.onnx")), path)
+    onnx.save(in_fp32(TRAINED.with_name(f"{path.stem}{_TRAINED_ONNX[path.stem]}.onnx")), path)
 
 
 def _write_seeded_export(path):

@@ -42,11 +42,9 @@ def write(runs, rows, path):
         speed_ups = {case: _speed_ups(title, figures) for case, figures in cases.items()}
         table = [["Case", *columns], ["---", *["---:"] * len(columns)]]
         for case, figures in cases.items():
-            cells = (
-                _cell(figures, speed_ups[case], name) + " †" * ((title, case, name) in incomplete)
-                for name in columns
-            )
-            table.append([case, *cells])
+            cells = [_cell(figures, speed_ups[case], name) for name in columns]
+            marks = (" †" * ((title, case, name) in incomplete) for name in columns)
+            table.append([case, *map(str.__add__, cells, marks)])
         if title in traffic:
             last = ["fastdet's bytes a second", "---:", *(traffic[title].get(x, "") for x in cases)]
             table = [[*row, cell] for row, cell in zip(table, last, strict=True)]

@@ -170,9 +170,8 @@ class StageRun:
             return
         self._tried.add(row_id)
         reason = " ".join(reason.replace(f"{self._root}{os.sep}", "").split())[:_LONGEST_REASON]
-        self._store.put(
-            self._stage.name, row_id, outcome, reason=reason, seconds=seconds, figures=figures
-        )
+        found = {"reason": reason, "seconds": seconds, "figures": figures}
+        self._store.put(self._stage.name, row_id, outcome, **found)
         if outcome not in (PASSED, SKIPPED):
             self._store.log(f"\n=== {outcome}: {row_id}\n{details or reason}")
             print(f"  {outcome}: {row_id}: {reason}", flush=True)

@@ -42,7 +42,7 @@ _LISTED = [
     Stage("video", _files("video live")),
     Stage("archives", _files("long_video")),
     Stage("sanitizer", _files("sanitizer"), row_seconds=200, parallel=True, checks_gpu=True),
-    Stage("networks", _files("network")),
+    Stage("networks", _files("network"), seconds=720),  # A GPU machine skips it.
     Stage("drop-ins", _files("drop_ins"), isolated=True),
     Stage("emulator", _files("emulator"), ("-p", "ptx_emulator"), emulated=True),
 ]
@@ -55,8 +55,6 @@ def reason_to_skip(stage, has_gpu, named, keywords):
     """None if the stage should run."""
     if stage.checks_gpu and not named and (keywords or not has_gpu):
         return f"{'-k is given' if has_gpu else 'there is no GPU'}, and the stage was not named"
-    if stage.emulated and has_gpu:
-        return "the PTX emulator is for machines without a GPU"
-    if stage.emulated and not EMULATOR.exists():
-        return "the reference data has no PTX emulator (tools/ptx/run)"
+    if stage.emulated and (has_gpu or not EMULATOR.exists()):
+        return "it is for a machine with no GPU, and needs the reference data's tools/ptx/run"
     return None

@@ -83,7 +83,6 @@ class Store:
             runs = ",\n".join(map(json.dumps, self._runs))
             rows = ",\n".join(f"{json.dumps(k)}: {json.dumps(v)}" for k, v in self.rows.items())
             unfinished = self.path.with_suffix(".tmp")
-            unfinished.write_text(
-                f'{{"format": {FORMAT},\n"runs": [\n{runs}\n],\n"rows": {{\n{rows}\n}}}}\n'
-            )
+            text = f'{{"format": {FORMAT},\n"runs": [\n{runs}\n],\n"rows": {{\n{rows}\n}}}}\n'
+            unfinished.write_text(text)
             unfinished.replace(self.path)

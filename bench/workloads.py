@@ -11,14 +11,14 @@ import torch
 
 import fastdet
 from bench import inputs
-from bench.inputs import DEVICE, SIZE, STREET, TRAINED, nms_input, ssd_heads, yolo_heads
+from bench.inputs import DEVICE, SIZE, STREET, TRAINED
 from fastdet import ops
 from fastdet.ops.backends import uses_triton
 
 
 def yolo(_):
     for scene, conf in ("typical", 0.25), ("typical", 0.001), ("crowded", 0.25):
-        (heads, spec), max_det = yolo_heads(scene, 2), 300 if conf < 0.25 else 1000
+        (heads, spec), max_det = inputs.yolo_heads(scene, 2), 300 if conf < 0.25 else 1000
         ops.yolo_detect(heads, spec, SIZE, ops.NmsSettings(max_det=max_det, conf=conf))
     for layout in torch.channels_last, torch.contiguous_format:
         rows = ops.yolo_decode([x.contiguous(memory_format=layout) for x in heads], spec, SIZE)
@@ -26,7 +26,7 @@ def yolo(_):
 
 
 def ssd(_):
-    heads = ssd_heads("SSD300 VOC", 5000, 2)
+    heads = inputs.ssd_heads("SSD300 VOC", 5000, 2)
     boxes, scores = ops.ssd_decode(*heads)
     for top_k in None, 20:
         rules = ops.NmsSettings(max_det=200, conf=0.01, top_k_per_class=top_k)
@@ -46,7 +46,7 @@ def anchor_free(_):
 
 def nms(_):
     for count, scene in (1, "dense"), (100, "dense"), (1000, "dense"), (10_001, "wide"):
-        boxes, scores, class_ids = nms_input(count, scene)
+        boxes, scores, class_ids = inputs.nms_input(count, scene)
         ops.nms(boxes, scores, 0.45)
         ops.batched_nms(boxes, scores, class_ids, 0.45)
 

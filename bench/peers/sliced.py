@@ -27,15 +27,12 @@ def sahi_detect(detector, tile, conf):
         ):
             shifts = fix_shift_amount_list(shift_amount_list)
             shapes = fix_full_shape_list(full_shape_list)
-            self._object_prediction_list_per_image = [
-                [
-                    ObjectPrediction(box, number, "", None, score, shift, shape)
-                    for box, score, number in zip(
-                        x.boxes.tolist(), x.scores.tolist(), x.class_ids.tolist(), strict=True
-                    )
-                ]
-                for x, shift, shape in zip(self._original_predictions, shifts, shapes, strict=True)
-            ]
+            each = map(objects, self._original_predictions, shifts, shapes)
+            self._object_prediction_list_per_image = list(each)
+
+    def objects(found, shift, shape):
+        rows = zip(found.boxes.tolist(), found.class_ids.tolist(), found.scores, strict=True)
+        return [ObjectPrediction(b, n, "", None, float(s), shift, shape) for b, n, s in rows]
 
     model = Model(confidence_threshold=conf, device="cpu")
 
