@@ -60,12 +60,9 @@ def same_detections(ours, theirs):
     return assert_agree(unpadded(ours), listed(theirs))
 
 
-def iou_of(case, default=0.45):
-    return default if case.iou is None else case.iou
-
-
 def rules_of(case, max_det, iou=0.45):
-    return ops.NmsSettings(max_det=max_det, conf=case.conf, iou=iou_of(case, iou))
+    iou = iou if case.iou is None else case.iou
+    return ops.NmsSettings(max_det=max_det, conf=case.conf or 0, iou=iou)
 
 
 def own_heads(case, kind=object):
@@ -109,7 +106,7 @@ def nms_input(case):
 
 
 def race_nms(race_op, case, contender, op, given):
-    iou, ours, theirs = iou_of(case), getattr(ops, op), getattr(torchvision.ops, op)
+    iou, ours, theirs = rules_of(case, 1).iou, getattr(ops, op), getattr(torchvision.ops, op)
     (boxes, scores, *class_ids), peer = given, partial(theirs, *given, iou)
     if boxes.dtype is not torch.float32:  # torchvision's areas overflow in fewer bits.
         peer = lambda: theirs(boxes.float(), scores.float(), *class_ids, iou)  # noqa: E731
