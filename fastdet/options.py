@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 from fastdet_kernels.errors import FastdetError
 
 Backend = Literal["auto", "triton", "torch"]
-Precision = Literal["auto", "fp32", "fp16", "bf16"]
+Precision = Literal["auto", "fp32", "fp16", "bf16", "int16"]
 Metric = Literal["auto", "coco", "voc", "voc07"]
 Format = Literal["table", "jsonl", "csv", "parquet", "coco", "yolo", "darknet"]
 Layout = Literal[

@@ -17,7 +17,21 @@ def runner_for(device: torch.device, dtype: torch.dtype, triton: bool) -> Runner
         return "cuDNN and Triton" if triton else "PyTorch"
     from fastdet_kernels.cpu.codegen.vectors import INSTRUCTION_SET
 
-    return "fastdet's CPU kernels" if INSTRUCTION_SET and dtype is torch.float32 else "PyTorch"
+    has_kernels = INSTRUCTION_SET and dtype in (torch.float32, torch.int16)
+    return "fastdet's CPU kernels" if has_kernels else "PyTorch"
+
+
+def int16_problem(network: Graph | Network, device: torch.device) -> str | None:
+    """Why this network cannot multiply in int16 on this device, and what to use. None if it can."""
+    if device.type != "cpu":
+        return f"int16 is for a CPU. On {device}, use fp16, or else name the device cpu"
+    from fastdet_kernels.cpu.codegen.vectors import MULTIPLIES_INT16
+
+    if not MULTIPLIES_INT16:
+        return "int16 needs an x86 processor with AVX2 or AVX-512. On this one, use fp32"
+    if not isinstance(network, Graph):
+        return "int16 needs a model that runs on fastdet's own kernels. For this one, use auto"
+    return None
 
 
 def prepare(
@@ -32,7 +46,7 @@ def prepare(
         case "fastdet's CPU kernels":
             from fastdet.backends.cpu.program import CpuProgram
 
-            program = CpuProgram(network)
+            program = CpuProgram(network, dtype is torch.int16)
             return Forward(program, False, compiled=program.compiled, run_for_conf=program)
         case "cuDNN and Triton":
             from fastdet.backends.gpu import gpu_forward

@@ -13,6 +13,7 @@ from itertools import pairwise
 from fastdet.backends.cpu.passes import Pass, Passes, TorchPass
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, whole_vectors
 from fastdet_kernels.cpu.network.bands import Kind
+from fastdet_kernels.cpu.network.epilogue import Curve
 from fastdet_kernels.cpu.network.winograd import SCHEMES
 
 Span = tuple[int, int]
@@ -24,7 +25,7 @@ _TASKS_FOR_A_THREAD = 4  # With fewer, threads would wait long for the last task
 _STEPS_WORTH_SHARING, _STEPS_WORTH_SPLITTING = 20_000, 400_000
 _STEPS_FOR_A_STAGE = 20_000  # For threads to meet, and to fetch what the others have written.
 _STEPS_FOR_A_WEIGHT = 3  # To fetch a vector of weights again, for another band.
-_STEPS_FOR_A_CURVE = 10
+_STEPS_FOR_A_CURVE, _STEPS_IN_INT16 = 10, 0.6
 # These read more than a band's neighbouring rows, or leave some of their rows out.
 _UNCHAINED = Kind.ATTENTION, Kind.MARK_PASSING, Kind.MARK_INPUTS
 
@@ -33,6 +34,8 @@ def best_chunk(x: Pass) -> int:
     """The windows to take at once: enough to repay fetching the weights, and no more."""
     if x.kind in SCHEMES:
         return 12 if x.weight_bytes < 2 * _CACHED_BYTES else 48
+    if x.gains is not None:  # The rounded rows have to stay in the cache too.
+        return min(max(_CACHED_BYTES // 4 // (x.windows.size**2 * x.source.channels), 48), 192)
     return 24 if x.kind is Kind.ATTENTION else 192
 
 
@@ -174,9 +177,10 @@ def _steps_through_memory(size: float) -> float:
 
 def _steps_per_row(x: Pass) -> float:
     each = x.windows.size**2 * (x.source.channels if x.is_dense else 1)
+    each *= 1 if x.gains is None else _STEPS_IN_INT16
     if x.kind is Kind.ATTENTION:
         each = 2 * x.windows.rows * x.windows.columns
-    each += x.block**2 * (2 + _STEPS_FOR_A_CURVE * bool(x.curve))
+    each += x.block**2 * (2 + _STEPS_FOR_A_CURVE * (x.curve > Curve.LEAKY))
     return float(each * x.windows.columns * whole_vectors(x.target.channels) / WIDTH)
 
 

@@ -20,8 +20,9 @@ from fastdet_kernels.cpu.network.bands import Kind, Windows
 from fastdet_kernels.cpu.network.epilogue import Curve
 from fastdet_kernels.cpu.network.winograd import SCHEMES
 
-_SLOPES = {"linear": 1, "leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0}
+_SLOPES = {"leaky": 0.1, "revleaky": 0.1, "relie": 0.01, "relu": 0}
 _CURVES = {
+    "linear": Curve.NONE,
     "relu6": Curve.RELU6,
     "logistic": Curve.LOGISTIC,
     "swish": Curve.SWISH,
@@ -29,7 +30,7 @@ _CURVES = {
 }
 # By activation: the fields of a pass that applies it.
 _EPILOGUES: dict[str, dict[str, Any]] = {
-    **{name: {"factor": slope} for name, slope in _SLOPES.items()},
+    **{name: {"curve": Curve.LEAKY, "factor": slope} for name, slope in _SLOPES.items()},
     **{name: {"curve": curve} for name, curve in _CURVES.items()},
 }
 
@@ -65,7 +66,7 @@ class _Lowering:
     def __init__(self, graph: Graph, weights: PackedWeights, size: tuple[int, int]) -> None:
         self._graph, self._shapes = graph, graph.shapes(size)
         self._uses = {
-            index: (node, method_for(node, self._shapes[index]))
+            index: (node, method_for(node, self._shapes[index], weights.may_round))
             for index, (node, _) in graph.steps.items()
             if isinstance(node, Convolution) and _can_multiply(node)
         }
@@ -154,7 +155,7 @@ class _Lowering:
         raise TypeError(f"the CPU's planner has no pass for {type(node).__name__}")
 
     def _convolution(self, index: int) -> Pass:
-        conv, (kind, panel) = use = self._uses[index]
+        conv, (kind, panel, _) = use = self._uses[index]
         source, *shortcut = (self._places[x] for x in self._graph.steps[index].sources)
         window, (_, rows, columns) = conv.window, self._shapes[index]
         if scheme := SCHEMES.get(kind):  # A window then holds the inputs of a whole block.

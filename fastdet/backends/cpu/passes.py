@@ -63,8 +63,10 @@ class Pass:
     windows: Windows
     weights: Array | None = None
     bias: Array | None = None
+    gains: Array | None = None
+    """None unless the pass multiplies in int16."""
     factor: float = 1
-    curve: Curve = Curve.LEAKY
+    curve: Curve = Curve.NONE
     panel: int = PANEL
     residual: Place | None = None
     marks: Place | None = None

@@ -33,10 +33,11 @@ class CpuProgram:
         compiled: Whether no layer is left to PyTorch.
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, int16: bool = False) -> None:
+        """With `int16`, the convolutions that gain by it multiply in int16."""
         self.compiled = all(has_kernel(graph, index) for index in graph.steps)
-        self._lower = lru_cache(_MOST_PLANS)(partial(lower, graph, PackedWeights()))
-        self._plan = lru_cache(2 * _MOST_PLANS)(_RunPlan)
+        self._lower = lru_cache(_MOST_PLANS)(partial(lower, graph, PackedWeights(int16)))
+        self._plan = lru_cache(2 * _MOST_PLANS)(partial(_RunPlan, int16=int16))
         self._idle_arenas: list[Array] = []
 
     def __call__(self, batch: Tensor, conf: float = 0) -> list[Tensor]:
@@ -90,7 +91,7 @@ class _RunPlan:
     The arena holds the buffers that the passes share, and then each thread's scratch memory.
     """
 
-    def __init__(self, lowered: Passes, images: int, threads: int) -> None:
+    def __init__(self, lowered: Passes, images: int, threads: int, int16: bool) -> None:
         self._lowered, self._images, self._threads = lowered, images, threads
         chains = in_chains(lowered, images, threads)
         offsets, self._shared_bytes = share_arena(chains, lowered.outside, images)
@@ -100,7 +101,7 @@ class _RunPlan:
         for _, group in groupby(chains, type):
             alike = list(group)
             stages = [maker.stage(x) for x in alike if isinstance(x, Chain)]
-            self._runs += [Schedule(stages)] if stages else []
+            self._runs += [Schedule(stages, int16)] if stages else []
             self._runs += [x for x in alike if isinstance(x, TorchPass)]
         self._scratch_bytes = maker.scratch_bytes
         self.arena_bytes = self._shared_bytes + threads * self._scratch_bytes

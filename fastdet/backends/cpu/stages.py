@@ -9,7 +9,7 @@ from fastdet.backends.cpu.chains import Chain, Span, best_chunk
 from fastdet.backends.cpu.passes import Buffer, Pass, Place, TorchPass
 from fastdet_kernels.cpu.codegen.jit import Array
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, whole_vectors
-from fastdet_kernels.cpu.network import attention, winograd
+from fastdet_kernels.cpu.network import attention, direct, winograd
 from fastdet_kernels.cpu.network.bands import (
     ABSOLUTE,
     FIRST_SHARED,
@@ -18,7 +18,6 @@ from fastdet_kernels.cpu.network.bands import (
     Grid,
     Kind,
     address,
-    table_floats,
 )
 from fastdet_kernels.cpu.network.schedule import Stage, Task
 from fastdet_kernels.cpu.network.tile import TILE_HEIGHT, aligned_floats, whole_lines
@@ -97,14 +96,16 @@ class StageMaker:
         chunk = _chunk_size(x, (rows[1] - rows[0]) * x.windows.columns)
         workspace = 4 * _workspace_floats(x, chunk)
         self.scratch_bytes = max(self.scratch_bytes, whole_lines(used + workspace))
-        weights, bias = (zeros if y is None else _address_of(y) for y in (x.weights, x.bias))
+        weights, bias, gains = (
+            zeros if y is None else _address_of(y) for y in (x.weights, x.bias, x.gains)
+        )
         return Band(
             grid(x.source), grid(x.target), grid(x.residual), grid(x.marks), x.windows,
             weights=address(FLOOR, 0) if x.kind is Kind.MARK_PASSING else weights, bias=bias,
-            zeros=zeros, workspace=address(SCRATCH, used), kind=x.kind, channels=channels,
-            filters=filters, panel=x.panel, grain=x.grain, curve=x.curve,
+            zeros=zeros, workspace=address(SCRATCH, used), gains=gains, kind=x.kind,
+            channels=channels, filters=filters, panel=x.panel, grain=x.grain, curve=x.curve,
             factor=_bits(x.factor), chunk=chunk, first_row=rows[0], last_row=rows[1],
-            same_input=False,
+            same_input=False, rounds=x.gains is not None,
         )  # fmt: skip
 
 
@@ -149,7 +150,9 @@ def _workspace_floats(x: Pass, chunk: int) -> int:
         return int(source.width * whole_vectors(x.source.channels))
     if x.kind is Kind.DEPTHWISE:
         return int(x.windows.columns * WIDTH)
-    return int(table_floats(x.windows.size**2, chunk))
+    return int(
+        sum(direct.workspace_sizes(x.windows.size**2, chunk, widths[0], x.gains is not None))
+    )
 
 
 def _bits(number: float) -> int:

@@ -7,7 +7,12 @@ import torch
 from fastdet.options import Precision, check_choice
 from fastdet_kernels.errors import FastdetError
 
-DTYPES = {"fp32": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
+DTYPES = {
+    "fp32": torch.float32,
+    "fp16": torch.float16,
+    "bf16": torch.bfloat16,
+    "int16": torch.int16,
+}
 _LACK_OF_MEMORY = (
     "out of memory",  # The CUDA driver, and Triton.
     "ALLOC_FAILED",  # cuBLAS, and cuDNN 8.
@@ -51,7 +56,9 @@ def choose_precision(
     check_choice("precision", precision, Precision)
     if fixed != "auto":
         if precision not in ("auto", fixed):
-            raise FastdetError(f"precision: the model's file fixes it at {fixed}, got {precision}")
+            raise FastdetError(
+                f"precision: the model's file fixes it at {fixed}, got {precision}. Use auto"
+            )
         return fixed
     if precision == "auto":
         return "fp16" if device_type == "cuda" else "fp32"

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from fastdet.backends import prepare, runner_for
+from fastdet.backends import int16_problem, prepare, runner_for
 from fastdet.inference.engine.cuda import Recorder
 from fastdet.inference.engine.devices import DTYPES, one_line
 from fastdet.inference.engine.graphs import Graphs, When, Work
@@ -52,6 +52,8 @@ class Engine:
         backend: Backend,
         graphs: bool,
     ) -> None:
+        if precision == "int16" and (problem := int16_problem(model.network, device)):
+            raise FastdetError(f"precision: {problem}")
         self.model, self.device, self.backend = model, device, backend
         self.on_cpu, self._triton = device.type == "cpu", uses_triton(backend, device)
         # fp32 is the fallback, from its own weights: rounded ones may be what overflowed.
@@ -62,7 +64,9 @@ class Engine:
         self.turn: AbstractContextManager[Any] = nullcontext() if self.on_cpu else threading.RLock()
         records = graphs and self._triton and device.type == "cuda"
         self._graphs = Graphs(Recorder(device)) if records else None
-        self._per_lane = lanes.images_per_lane(model.largest_layer * self._dtypes[0].itemsize)
+        self._per_lane = lanes.images_per_lane(
+            model.largest_layer * _stored(self._dtypes[0]).itemsize
+        )
         self.most_that_fit, self._fitted, self.graph_replays = _ANY_NUMBER, 0, 0
         if self.on_cpu:
             openmp.survive_forks()
@@ -115,7 +119,7 @@ class Engine:
         for dtype in (dtypes := self._dtypes):
             try:
                 with self.turn, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
-                    result = work(self._forwards.get(dtype) or self.forward(dtype), dtype)
+                    result = work(self._forwards.get(dtype) or self.forward(dtype), _stored(dtype))
             except Exception as error:
                 if not type(error).__module__.startswith("triton."):
                     raise
@@ -173,6 +177,11 @@ class Engine:
         # A larger batch would find no graph, and a running job cannot record one.
         if self._fitted % _BATCHES_BEFORE_GROWING == 0 and not self._graphs:
             self.most_that_fit = min(2 * self.most_that_fit, _ANY_NUMBER)
+
+
+def _stored(dtype: torch.dtype) -> torch.dtype:
+    """The type of a network's input and activations. int16 is only for its multiplications."""
+    return torch.float32 if dtype is torch.int16 else dtype
 
 
 @lru_cache(maxsize=16)

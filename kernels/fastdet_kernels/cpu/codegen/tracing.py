@@ -129,6 +129,8 @@ def traced(result: Any) -> Callable[[Callable[..., Int | None]], Any]:
             arguments = [
                 context.make_array(kind)(context, builder, value).data
                 if isinstance(kind, types.Array)
+                else None
+                if isinstance(kind, types.NoneType)
                 else Int(value)
                 for index, kind in enumerate(signature.args[0])
                 for value in [builder.extract_value(packed[0], index)]
@@ -149,7 +151,7 @@ def traced(result: Any) -> Callable[[Callable[..., Int | None]], Any]:
 def subroutine(function: Callable[_Arguments, None]) -> Callable[_Arguments, None]:
     """Trace `function` once, and call that code, where each use would otherwise get a copy.
 
-    Its arguments are positional: values, whole numbers, or named tuples of those.
+    Its arguments are positional: values, whole numbers, None, or named tuples of those.
     """
     name = f"{function.__module__}.{function.__name__}"
 
@@ -172,13 +174,15 @@ def subroutine(function: Callable[_Arguments, None]) -> Callable[_Arguments, Non
 
 
 def _flattened(argument: Any) -> list[Value]:
-    if isinstance(argument, tuple):
-        return [value for part in argument for value in _flattened(part)]
+    if isinstance(argument, tuple | None):
+        return [value for part in argument or () for value in _flattened(part)]
     return [argument if isinstance(argument, Value) else as_int(argument)]
 
 
 def _rebuilt(argument: Any, parameters: Iterator[Any]) -> Any:
     """`argument`, with a subroutine's next parameters in place of its values."""
+    if argument is None:
+        return None
     if isinstance(argument, tuple):
         return type(argument)(*(_rebuilt(part, parameters) for part in argument))
     return (type(argument) if isinstance(argument, Value) else Int)(next(parameters))

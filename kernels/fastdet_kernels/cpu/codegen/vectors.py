@@ -3,7 +3,7 @@
 The network's kernels are traced on these types, so the same source serves AVX-512, AVX2 and NEON.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 from llvmlite import ir
@@ -26,7 +26,7 @@ def _instruction_set() -> tuple[str | None, int, int]:
     """The name, floats in a register, and number of registers of what Numba compiles for."""
     chosen = config.CPU_FEATURES
     features = (codegen.get_host_cpu_features() if chosen is None else chosen).split(",")
-    if "+avx512f" in features:
+    if "+avx512bw" in features:
         return "AVX-512", 16, 32
     if "+avx2" in features and "+fma" in features:
         return "AVX2", 8, 16
@@ -36,7 +36,10 @@ def _instruction_set() -> tuple[str | None, int, int]:
 
 INSTRUCTION_SET, WIDTH, REGISTERS = _instruction_set()
 _FLOAT = ir.FloatType()
-_FLOATS, _BYTE = ir.VectorType(_FLOAT, WIDTH), ir.IntType(8)
+_FLOATS, _BYTE, _INT16 = ir.VectorType(_FLOAT, WIDTH), ir.IntType(8), ir.IntType(16)
+_INTS = ir.VectorType(INT32, WIDTH)
+_PAIR_PRODUCTS = {"AVX-512": "llvm.x86.avx512.pmaddw.d.512", "AVX2": "llvm.x86.avx2.pmadd.wd"}
+MULTIPLIES_INT16 = INSTRUCTION_SET in _PAIR_PRODUCTS
 
 Number: TypeAlias = "Vector | float"
 
@@ -73,6 +76,18 @@ class Vector(Value):
         return Vector(
             call(f"llvm.fmuladd.v{operands[0].type.count}f32", operands[0].type, *operands)
         )
+
+    @staticmethod
+    def from_integers(integers: Int) -> "Vector":
+        return Vector(emit().sitofp(integers.llvm, _FLOATS))
+
+    def pair_products(self, other: "Vector") -> Int:
+        """Where each element's bits are two int16: the sum of its two products, as an int32.
+
+        LLVM joins this and the addition after it into one instruction, on a processor with VNNI.
+        """
+        pairs = (emit().bitcast(x.llvm, ir.VectorType(_INT16, 2 * WIDTH)) for x in (self, other))
+        return Int(call(_PAIR_PRODUCTS[str(INSTRUCTION_SET)], _INTS, *pairs))
 
     def at_least(self, limit: Number) -> "Vector":
         """NaN stays NaN, but a limit that is NaN is ignored."""
@@ -117,6 +132,23 @@ class Vector(Value):
 
 def as_vector(number: Number) -> Vector:
     return number if isinstance(number, Vector) else Vector(_FLOATS([float(number)] * WIDTH))
+
+
+def integer_zeros() -> Int:
+    return Int(_INTS(None))
+
+
+def totals(vectors: Sequence[Vector]) -> Vector:
+    """The sum of each vector's elements, side by side. Their number is a power of 2 to `WIDTH`."""
+
+    def neighbours_added(left: Vector, right: Vector) -> Vector:
+        orders = (_INTS([*range(first, 2 * WIDTH, 2)]) for first in (0, 1))
+        even, odd = (Vector(emit().shuffle_vector(left.llvm, right.llvm, x)) for x in orders)
+        return even + odd
+
+    for _ in range(WIDTH.bit_length() - 1):
+        vectors = [*map(neighbours_added, vectors[::2], vectors[1::2] or vectors)]
+    return vectors[0]
 
 
 def _alike(*numbers: Number) -> list[Any]:
@@ -173,6 +205,11 @@ class Floats(Value):
     def set_one(self, offset: Whole, vector: Vector) -> None:
         """Store only the vector's first element."""
         emit().store(emit().extract_element(vector.llvm, INT32(0)), (self + offset).llvm)
+
+    def set_low_halves(self, offset: Whole, vector: Vector) -> None:
+        """Store the lowest 16 bits of each element, in the room of half a vector."""
+        halves = emit().trunc(emit().bitcast(vector.llvm, _INTS), ir.VectorType(_INT16, WIDTH))
+        emit().store(halves, (self + offset).pointer_to(halves.type), align=4)
 
     def prefetch(self) -> None:
         """Start to fetch this line into the second-level cache. Any address is safe."""

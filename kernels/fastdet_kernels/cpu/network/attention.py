@@ -14,10 +14,19 @@ from fastdet_kernels.cpu.codegen.tracing import (
     subroutine,
 )
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector, whole_vectors
-from fastdet_kernels.cpu.network.bands import Band, Count, Table, cell_of, parts_of, table_floats
+from fastdet_kernels.cpu.network.bands import (
+    Band,
+    Cells,
+    Count,
+    Rows,
+    Table,
+    cell_of,
+    parts_of,
+    table_floats,
+)
 from fastdet_kernels.cpu.network.channelwise import copy_cell
 from fastdet_kernels.cpu.network.epilogue import exp
-from fastdet_kernels.cpu.network.tile import PANEL, Cells, Output, Rows, multiply
+from fastdet_kernels.cpu.network.tile import PANEL, Output, multiply
 
 _NO_SCORE = -1e30  # For the lanes past the last cell.
 

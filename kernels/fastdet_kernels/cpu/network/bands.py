@@ -102,6 +102,8 @@ class Band(NamedTuple):
     zeros: Address
     """A cell of zeros, which stands for all those outside the source."""
     workspace: Address
+    gains: Address
+    """For a convolution in int16, a factor for each channel. See `rounding`."""
     kind: Count
     channels: Count
     filters: Count
@@ -119,10 +121,23 @@ class Band(NamedTuple):
     """The rows of windows to compute, counted through the batch. The last is not included."""
     same_input: Count
     """Whether the task before this one has read the same windows, for other filters."""
+    rounds: Count
+    """Whether a convolution multiplies in int16. Kernels that are traced without int16 see None."""
 
     @property
     def activation(self) -> Activation:
         return Activation(self.curve, Vector.from_bits(self.factor))
+
+    def if_rounded(self, in_int16: Whole, in_fp32: Whole) -> Whole:
+        return in_fp32 if self.rounds is None else where(self.rounds > 0, in_int16, in_fp32)
+
+    def by_number_type(self, in_int16: Callable[[], None], in_fp32: Callable[[], None]) -> None:
+        if self.rounds is None:
+            return in_fp32()
+        with when(self.rounds > 0):
+            in_int16()
+        with when(self.rounds.equals(0)):
+            in_fp32()
 
     def is_wanted(self, window: Int) -> Int:
         """1 unless the window may be skipped, and then 0."""
@@ -155,6 +170,25 @@ class Table(Value):
     def __setitem__(self, entry: Whole, addresses: Int) -> None:
         pointer = emit().bitcast((self + entry).llvm, addresses.llvm.type.as_pointer())
         emit().store(addresses.llvm, pointer, align=8)
+
+
+class Cells(NamedTuple):
+    """The left side of the product: `windows` of `taps` cells of `channels` floats."""
+
+    table: Table
+    table_pitch: Whole
+    offset: Whole
+    """The floats to add to each pointer of the table."""
+    windows: Int
+    taps: Whole
+    channels: Int
+
+
+class Rows(NamedTuple):
+    """A run of floats for each window. With a pitch of 0, they all share one."""
+
+    start: Floats
+    pitch: Whole
 
 
 def table_pitch(chunk: Count) -> Count:

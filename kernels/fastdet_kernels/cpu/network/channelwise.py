@@ -20,6 +20,7 @@ from fastdet_kernels.cpu.codegen.tracing import (
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector, whole_vectors
 from fastdet_kernels.cpu.network.bands import (
     Band,
+    Rows,
     Table,
     cell_of,
     find_cells,
@@ -27,7 +28,6 @@ from fastdet_kernels.cpu.network.bands import (
     table_pitch,
 )
 from fastdet_kernels.cpu.network.epilogue import activated, apply_curve
-from fastdet_kernels.cpu.network.tile import Rows
 
 DEPTHWISE_SHAPES = ((3, 1), (3, 2), (5, 1), (5, 2))
 """The sizes and strides for which `depthwise_convolution` is compiled."""

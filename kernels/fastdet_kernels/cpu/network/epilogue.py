@@ -26,13 +26,13 @@ _TOGETHER = 4
 
 
 class Curve(IntEnum):
-    LEAKY, RELU6, LOGISTIC, SWISH, MISH = range(5)
+    NONE, LEAKY, RELU6, LOGISTIC, SWISH, MISH = range(6)
 
 
 class Activation(NamedTuple):
     curve: Int
     slope: Vector
-    """Below 0, for LEAKY: from 0 (ReLU) to 1 (no activation). It is 1 for the other curves."""
+    """Below 0, for LEAKY: from 0 (ReLU) to 1. It is 1 for the other curves."""
 
     @property
     def is_curved(self) -> Int:
@@ -96,7 +96,7 @@ _CURVES: dict[Curve, Callable[[Vector], Vector]] = {
 
 @subroutine
 def apply_curve(values: Floats, floats: Int, curve: Int) -> None:
-    """In place, on whole vectors. For LEAKY it does nothing."""
+    """In place, on whole vectors. For NONE and LEAKY it does nothing."""
     in_groups = floats // (_TOGETHER * WIDTH) * (_TOGETHER * WIDTH)
     for kind, function in _CURVES.items():
         with when(curve.equals(kind)):

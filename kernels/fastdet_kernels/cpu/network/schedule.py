@@ -52,12 +52,14 @@ _NAP_SECONDS = 20e-6
 class Schedule:
     """Stages in the form that compiled code reads. Several calls may run one at once."""
 
-    def __init__(self, stages: Sequence[Stage]) -> None:
+    def __init__(self, stages: Sequence[Stage], has_int16: bool) -> None:
         tasks = [task for stage in stages for task in stage]
         bands = [(*x[0], *x[1], *x[2], *x[3], *x[4], *x[5:]) for task in tasks for x in task]
         self._bands = np.array(bands, np.int64)
         self._first_bands = np.array([*accumulate(map(len, tasks), initial=0)], np.int64)
         self._first_tasks = np.array([*accumulate(map(len, stages), initial=0)], np.int64)
+        # Numba compiles once for each type, so those who never ask for int16 compile none of it.
+        self._has_int16 = has_int16 or None
         self.most_threads = max(map(len, stages))
 
     def worker(
@@ -75,14 +77,14 @@ class Schedule:
 
         def work(thread: int, _: object = owner) -> None:
             starts = np.array([0, scratches[thread], *spaces], np.int64)
-            while not _work(*tables, starts, thread):
+            while not _work(*tables, starts, thread, self._has_int16):
                 time.sleep(_NAP_SECONDS)
 
         return work
 
 
 @traced(types.void)
-def _run_band(record: Any, starts: Any, follows_on: Int) -> None:
+def _run_band(record: Any, starts: Any, follows_on: Int, has_int16: Int | None) -> None:
     """`record` is a flattened `Band`, and `starts` has the address of each space."""
     fields = (Int(emit().load(emit().gep(record, [INT64(index)]))) for index in count())
 
@@ -96,9 +98,10 @@ def _run_band(record: Any, starts: Any, follows_on: Int) -> None:
         return Floats.at(start + (place - space) // MOST_SPACES)
 
     grids = [Grid(pointer(), *numbers(3)) for _ in range(4)]
-    parts = [*grids, Windows(*numbers(len(Windows._fields))), *(pointer() for _ in range(4))]
+    parts = [*grids, Windows(*numbers(len(Windows._fields))), *(pointer() for _ in range(5))]
     band = Band._make([*parts, *numbers(len(Band._fields) - len(parts))])
     band = band._replace(same_input=band.same_input & follows_on)
+    band = band._replace(rounds=None) if has_int16 is None else band
     for kind, kernel in _KERNELS.items():
         with when(band.kind.equals(kind)):
             kernel(band)
@@ -133,6 +136,7 @@ def _work(
     done: Array,
     starts: Array,
     thread: int,
+    has_int16: bool | None,
 ) -> bool:
     """Take tasks until all are done, or until another thread has kept this one waiting long.
 
@@ -152,7 +156,7 @@ def _work(
                 task = start + _add(taken[share], stage, 1)
                 if task < stop:
                     for band in range(first_bands[task], first_bands[task + 1]):
-                        _run_band(bands[band], starts, np.int64(task == previous + 1))
+                        _run_band(bands[band], starts, np.int64(task == previous + 1), has_int16)
                     previous, finished = task, finished + 1
         _add(done, stage, finished)
         spins = 0

@@ -5,26 +5,35 @@ vectors of filters, each step loads 10 values and multiplies 24 times, which kee
 multipliers busy. Every sum is taken in the same order, whichever tile it falls in.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fastdet_kernels.cpu.codegen.jit import Array
 from fastdet_kernels.cpu.codegen.tracing import (
     Int,
+    Value,
     Variable,
-    Whole,
     as_int,
     loop,
     subroutine,
     when,
     where,
 )
-from fastdet_kernels.cpu.codegen.vectors import REGISTERS, WIDTH, Floats, as_vector, whole_vectors
-from fastdet_kernels.cpu.network.bands import Table
+from fastdet_kernels.cpu.codegen.vectors import (
+    REGISTERS,
+    WIDTH,
+    Floats,
+    Vector,
+    as_vector,
+    integer_zeros,
+    whole_vectors,
+)
+from fastdet_kernels.cpu.network.bands import Cells, Count, Rows
 from fastdet_kernels.cpu.network.epilogue import Activation, Curve, activated
+from fastdet_kernels.cpu.network.rounding import round_filters
 
 CACHE_LINE = 16
 """In floats."""
@@ -36,36 +45,18 @@ PANEL = _SUMS // TILE_HEIGHT * WIDTH
 """The most filters in a panel. A layer's last panel may have fewer than its others."""
 
 
-class Cells(NamedTuple):
-    """The left side of the product: `windows` of `taps` cells of `channels` floats."""
-
-    table: Table
-    table_pitch: Whole
-    offset: Whole
-    """The floats to add to each pointer of the table."""
-    windows: Int
-    taps: Whole
-    channels: Int
-
-
-class Rows(NamedTuple):
-    """A run of floats for each window. With a pitch of 0, they all share one."""
-
-    start: Floats
-    pitch: Whole
-
-
 class Output(NamedTuple):
     """target = activation(initial + product) + residual, unless the residual's pitch is 0."""
 
     target: Rows
     initial: Rows
+    """In int16, all windows share its first row."""
     activation: Activation
     residual: Rows
 
     @staticmethod
     def plain(target: Rows, initial: Rows) -> "Output":
-        nothing = Activation(as_int(Curve.LEAKY), as_vector(1))
+        nothing = Activation(as_int(Curve.NONE), as_vector(1))
         return Output(target, initial, nothing, Rows(initial.start, 0))
 
 
@@ -90,47 +81,74 @@ def panel_width(windows: int) -> int:
     return narrower if windows % _MOST_CELLS == 0 and windows <= 24 and narrower > WIDTH else PANEL
 
 
-def in_panels(kernel: Array, width: int, transform: Array | None = None) -> Array:
-    """Weights [filters, taps, channels] as panels [taps, channels, filters], one after another.
+def in_panels(kernel: Array, width: int, transform: Array | None, rounds: bool) -> Array:
+    """Weights [filters, taps, channels] as panels [products, depth, filters], one after another.
 
-    A `transform` [new taps, taps] mixes the taps on the way.
+    A `transform` [products, taps] mixes the taps on the way. Without one, there is one product,
+    and its depth is all the taps' channels. With `rounds`, see `round_filters`.
     """
     filters, taps, channels = kernel.shape
-    each = channels * (taps if transform is None else len(transform))
-    panels = aligned_floats(whole_vectors(filters) * each, np.empty)
+    products, depth = (1, taps * channels) if transform is None else (len(transform), channels)
+    rows = rounded_rows(depth) if rounds else depth
+    panels = aligned_floats(whole_vectors(filters) * products * rows, np.empty)
     for first in range(0, filters, width):
         some = kernel[first : first + width]
-        panel = np.zeros((taps, channels, whole_vectors(len(some))), np.float32)
-        panel[..., : len(some)] = some.transpose(1, 2, 0)
-        place = panels[first * each : (first + width) * each].reshape(-1, *panel.shape[1:])
+        weights = np.zeros((taps, channels, whole_vectors(len(some))), np.float32)
+        weights[..., : len(some)] = some.transpose(1, 2, 0)
+        place = panels[first * products * rows :][: weights.shape[2] * products * rows]
+        place = place.reshape(products, rows, -1)
+        panel = np.empty((products, depth, weights.shape[2]), np.float32) if rounds else place
         if transform is None:
-            place[:] = panel
+            panel[:] = weights.reshape(panel.shape)
         else:  # One small product for each channel, for which NumPy starts no threads.
-            np.matmul(transform, panel.swapaxes(0, 1), out=place.swapaxes(0, 1))
+            np.matmul(transform, weights.swapaxes(0, 1), out=panel.swapaxes(0, 1))
+        if rounds:
+            round_filters(panel, place)
     return panels
+
+
+def rounded_rows(depth: Count) -> Count:
+    """The rows of a panel in int16: one for each two weights of a filter, and one for its scale."""
+    return depth // 2 + 1
 
 
 @subroutine
 def multiply(cells: Cells, panel: Floats, filters: Int, output: Output) -> None:
     """`filters` is the panel's width, in whole vectors' worth."""
+    _in_tiles(cells, None, panel, filters, output)
+
+
+@subroutine
+def multiply_rounded(
+    cells: Cells, lengths: Rows, panel: Floats, filters: Int, output: Output
+) -> None:
+    """`multiply` in int16, on the rows and lengths of `round_rows`. A channel is two of theirs."""
+    _in_tiles(cells._replace(taps=1), lengths, panel, filters, output)
+
+
+def _in_tiles(
+    cells: Cells, lengths: Rows | None, panel: Floats, filters: Int, output: Output
+) -> None:
     for vectors in range(1, PANEL // WIDTH + 1):
         with when(filters.equals(vectors * WIDTH)):
-            tallest = min(_SUMS // vectors, _MOST_CELLS)
+            tallest, done = min(_SUMS // vectors, _MOST_CELLS), as_int(0)
             ahead = Variable(panel + cells.taps * cells.channels * filters)  # The next panel.
-            # An image's 3 channels are too few for a loop, so they get a tile of their own.
-            done = where(cells.channels.equals(3), cells.windows // tallest * tallest, 0)
-            for first in loop(0, done, tallest):
-                rgb = cells._replace(channels=as_int(3))
-                _tile(rgb, first, tallest, panel, vectors, output, None)
+            if lengths is None:
+                # An image's 3 channels are too few for a loop, so they get a tile of their own.
+                done = where(cells.channels.equals(3), cells.windows // tallest * tallest, 0)
+                for first in loop(0, done, tallest):
+                    rgb = cells._replace(channels=as_int(3))
+                    _tile(rgb, None, first, tallest, panel, vectors, output, None)
             for height in (tallest, 4, 2, 1):  # Lower tiles take the windows that are left.
                 end = done + (cells.windows - done) // height * height
                 for first in loop(done, end, height):
-                    _tile(cells, first, height, panel, vectors, output, ahead)
+                    _tile(cells, lengths, first, height, panel, vectors, output, ahead)
                 done = end
 
 
 def _tile(
     cells: Cells,
+    lengths: Rows | None,
     first: Int,
     height: int,
     panel: Floats,
@@ -138,24 +156,39 @@ def _tile(
     output: Output,
     ahead: Variable[Floats] | None,
 ) -> None:
-    """`height` windows from `first` on, by `vectors` of filters."""
+    """`height` windows from `first` on, by `vectors` of filters. It is in int16 with `lengths`."""
     places = [(row, column * WIDTH) for row in range(height) for column in range(vectors)]
 
     def pointers(rows: Rows) -> list[Floats]:
         start = rows.start + first * rows.pitch
         return [*accumulate([rows.pitch] * (height - 1), Floats.__add__, initial=start)]
 
-    initial = pointers(output.initial)
-    sums = {(row, column): Variable(initial[row][column]) for row, column in places}
-    weights, fetch_ahead = Variable(panel), _fetcher(ahead, height, vectors, cells.windows)
-    for tap in loop(0, cells.taps):
-        table = cells.table + (tap * cells.table_pitch + first)
-        inputs = [table[row] + cells.offset for row in range(height)]
-        for channel in loop(0, cells.channels):
-            for row, column in places:
-                sums[row, column].value += inputs[row].one(channel) * weights.value[column]
-            weights.value += vectors * WIDTH
-            fetch_ahead()
+    def add_products(sums: Mapping[Any, Variable[Any]], times: Callable[..., Value]) -> None:
+        fetch_ahead = _fetcher(ahead, height, vectors, cells.windows)
+        for tap in loop(0, cells.taps):
+            table = cells.table + (tap * cells.table_pitch + first)
+            inputs = [table[row] + cells.offset for row in range(height)]
+            for channel in loop(0, cells.channels):
+                for row, column in places:
+                    sums[row, column].value += times(
+                        inputs[row].one(channel), weights.value[column]
+                    )
+                weights.value += vectors * WIDTH
+                fetch_ahead()
+
+    weights = Variable(panel)
+    if lengths is None:
+        initial = pointers(output.initial)
+        sums = {(row, column): Variable(initial[row][column]) for row, column in places}
+        add_products(sums, Vector.__mul__)
+    else:
+        integers, sums = {place: Variable(integer_zeros()) for place in places}, {}
+        add_products(integers, Vector.pair_products)
+        each_length = [x.one(0) for x in pointers(lengths)]
+        for (row, column), total in integers.items():
+            scaled = Vector.from_integers(total.value) * weights.value[column]
+            bias = output.initial.start[column]
+            sums[row, column] = Variable(scaled.times_plus(each_length[row], bias))
     results = activated([total.value for total in sums.values()], output.activation)
     for total, result in zip(sums.values(), results, strict=True):
         total.value = result

@@ -11,18 +11,21 @@ So nearly all the work is 36 matrix multiplications, of blocks by channels by fi
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
 from fastdet_kernels.cpu.codegen.jit import Array
-from fastdet_kernels.cpu.codegen.tracing import Int, least, loop, subroutine, when
-from fastdet_kernels.cpu.codegen.vectors import WIDTH, Vector, whole_vectors
+from fastdet_kernels.cpu.codegen.tracing import Int, as_int, least, loop, subroutine, when
+from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, whole_vectors
 from fastdet_kernels.cpu.network.bands import (
     Band,
+    Cells,
     Count,
     Kind,
+    Rows,
     Table,
     Windows,
     find_cells,
@@ -32,7 +35,15 @@ from fastdet_kernels.cpu.network.bands import (
     table_pitch,
 )
 from fastdet_kernels.cpu.network.epilogue import activated
-from fastdet_kernels.cpu.network.tile import CACHE_LINE, PANEL, Cells, Output, Rows, multiply
+from fastdet_kernels.cpu.network.rounding import round_rows
+from fastdet_kernels.cpu.network.tile import (
+    CACHE_LINE,
+    PANEL,
+    Output,
+    multiply,
+    multiply_rounded,
+    rounded_rows,
+)
 
 
 class Scheme(NamedTuple):
@@ -119,7 +130,17 @@ def workspace_sizes(scheme: Scheme, chunk: Count, channels: Count, filters: Coun
         table_floats(taps, chunk) for taps in (scheme.products, scheme.block**2, scheme.block**2, 1)
     ]
     inputs = scheme.products * _padded(chunk * whole_vectors(channels))
-    return [*tables, inputs, chunk * _padded(scheme.products * PANEL), whole_vectors(filters)]
+    for_int16 = [
+        table_floats(1, scheme.products),
+        scheme.products * _padded(whole_vectors(channels)),
+        chunk * _lengths_pitch(scheme) + WIDTH,
+    ]
+    products = chunk * _padded(scheme.products * PANEL)
+    return [*tables, *for_int16, whole_vectors(filters), inputs, products]
+
+
+def _lengths_pitch(scheme: Scheme) -> int:
+    return int(whole_vectors(scheme.products))
 
 
 def _padded(floats: Count) -> Count:
@@ -146,29 +167,48 @@ def _convolve(band: Band, scheme: Scheme) -> None:
     """A band's windows are the inputs of its blocks. A chunk of them stays in cache throughout."""
     sizes = workspace_sizes(scheme, band.chunk, band.channels, band.filters)
     parts = parts_of(band.workspace, sizes)
-    sources, targets, residuals, input_rows = map(Table.at, parts[:4])
-    inputs, products, spare_cell = parts[4:]
+    sources, targets, residuals, input_rows, unrounded_rows = map(Table.at, parts[:5])
+    unrounded, lengths, spare_cell, inputs, products = parts[5:]
     channels, filters = whole_vectors(band.channels), whole_vectors(band.filters)
     pitch = table_pitch(band.chunk)
-    input_pitch, product_pitch = _padded(band.chunk * channels), _padded(scheme.products * PANEL)
+    row_floats = band.if_rounded(channels // 2, channels)
+    input_pitch, product_pitch = _padded(band.chunk * row_floats), _padded(scheme.products * PANEL)
     blocks = Windows(band.windows.rows, band.windows.columns, *[scheme.block] * 3)
     side, distinct = len(scheme.before), len(scheme.weights)
 
-    def transform_input(block: Int, channel: Int) -> None:
-        def read(tap: int) -> Vector:
-            return sources[tap * pitch + block][channel]
+    def transform_input(block: Int) -> None:
+        """In int16, a block's products wait in a place of their own to be rounded."""
+        own = inputs + block * row_floats
+        input_rows[block] = own.address
+        start = Floats.at(as_int(band.if_rounded(unrounded.address, own.address)))
+        step = band.if_rounded(_padded(channels), input_pitch)
+        for channel in loop(0, channels, WIDTH):
+            read = partial(read_input, block, channel)
+            for index, value in _on_both_axes(scheme.before_in_steps, side, read):
+                start[index * step + channel] = value
+        cells = Cells(unrounded_rows, 0, 0, as_int(scheme.products), 1, channels)
+        own_lengths = lengths + block * _lengths_pitch(scheme)
+        rounding = partial(round_rows, cells, band.gains, Rows(own, input_pitch), own_lengths)
+        band.by_number_type(rounding, lambda: None)
 
-        for index, value in _on_both_axes(scheme.before_in_steps, side, read):
-            inputs[index * input_pitch + block * channels + channel] = value
+    def read_input(block: Int, channel: Int, tap: int) -> Vector:
+        return sources[tap * pitch + block][channel]
 
     def multiply_all(count: Int, column: Int, width: Int) -> None:
-        zeros = Rows(band.zeros, 0)
+        depth = as_int(band.if_rounded(row_floats, band.channels))
+        panel_rows = band.if_rounded(rounded_rows(channels), depth)
         for index in loop(0, scheme.products):
             down, across = least(index // side, distinct - 1), least(index % side, distinct - 1)
-            panel = (column * distinct**2 + (down * distinct + across) * width) * band.channels
-            cells = Cells(input_rows, 0, index * input_pitch, count, 1, band.channels)
-            sums = Rows(products + index * PANEL, product_pitch)
-            multiply(cells, band.weights + panel, width, Output.plain(sums, zeros))
+            panel = (column * distinct**2 + (down * distinct + across) * width) * panel_rows
+            cells = Cells(input_rows, 0, index * input_pitch, count, 1, depth)
+            sums = Output.plain(Rows(products + index * PANEL, product_pitch), Rows(band.zeros, 0))
+            rest = band.weights + panel, width, sums
+            band.by_number_type(
+                partial(
+                    multiply_rounded, cells, Rows(lengths + index, _lengths_pitch(scheme)), *rest
+                ),
+                partial(multiply, cells, *rest),
+            )
 
     def transform_output(block: Int, column: Int, offset: Int) -> None:
         def read(index: int) -> Vector:
@@ -192,9 +232,7 @@ def _convolve(band: Band, scheme: Scheme) -> None:
     def convolve_blocks(count: Int) -> None:
         with when(band.same_input.equals(0)):
             for block in loop(0, count):
-                input_rows[block] = (inputs + block * channels).address
-                for channel in loop(0, channels, WIDTH):
-                    transform_input(block, channel)
+                transform_input(block)
         for column in loop(0, filters, band.panel):
             width = least(filters - column, band.panel)
             multiply_all(count, column, width)
@@ -202,6 +240,8 @@ def _convolve(band: Band, scheme: Scheme) -> None:
                 for offset in loop(0, width, WIDTH):
                     transform_output(block, column, offset)
 
+    for index in loop(0, band.if_rounded(scheme.products, 0)):
+        unrounded_rows[index] = (unrounded + index * _padded(channels)).address
     in_chunks(band, find_blocks, convolve_blocks)
 
 
