@@ -61,6 +61,14 @@ def no_downloads(monkeypatch, tmp_path_factory):
     monkeypatch.setattr(downloads, "_download", on_loopback)
 
 
+@pytest.fixture(autouse=True)
+def usual_priority():
+    """As root, the AV1 encoder makes its caller a real-time thread, which starves other tests."""
+    yield
+    if hasattr(os, "sched_getscheduler") and os.sched_getscheduler(0) == os.SCHED_FIFO:
+        os.sched_setscheduler(0, os.SCHED_OTHER, os.sched_param(0))
+
+
 @pytest.fixture
 def kernel_constants(monkeypatch):
     """Sets constants in a module of the Triton kernels, and drops the plans that hold others."""
