@@ -104,10 +104,20 @@ class Variable(Generic[_Value]):
         emit().store(new.llvm, self._slot)
 
 
-def loop(start: Whole, stop: Whole, step: Whole = 1) -> Iterator[Int]:
-    """`range` at run time. The body of the `for` is traced once."""
+def loop(start: Whole, stop: Whole, step: Whole = 1, unrolled: bool = True) -> Iterator[Int]:
+    """`range` at run time. The body of the `for` is traced once.
+
+    Without `unrolled`, LLVM may not repeat the body, which costs more than it saves in a short loop.
+    """
     with cgutils.for_range_slice(emit(), *_alike(start, stop, step)) as (index, _):
         yield Int(index)
+        last_block = emit().block
+    if not unrolled:
+        module = emit().module
+        hint = module.add_metadata(["llvm.loop.unroll.disable"])
+        node = module.add_metadata([f"loop {len(module.metadata)}"])
+        node.operands = node, hint  # A loop's node begins with itself.
+        last_block.terminator.set_metadata("llvm.loop", node)
 
 
 def when(condition: Int) -> Any:

@@ -13,7 +13,7 @@ import math
 import numpy as np
 
 from fastdet_kernels.cpu.codegen.jit import Array
-from fastdet_kernels.cpu.codegen.tracing import Variable, least, loop, subroutine
+from fastdet_kernels.cpu.codegen.tracing import Int, Variable, least, loop, subroutine
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector, totals
 from fastdet_kernels.cpu.network.bands import Cells, Rows
 
@@ -21,7 +21,8 @@ _LONGEST_ROW = 32_760  # The rest of an int16's range is room for the rounding o
 _ROUNDER = 1.5 * 2**23  # Adding this to a float leaves the nearest integer in its lowest bits.
 _TINY_SQUARE = 1e-30  # Gives a row of zeros a length to divide by.
 _ROWS_AT_ONCE = min(8, WIDTH)
-_BALANCE = 0.75
+_BATCH = 48
+_BALANCE = 2 / 3
 _SMALLEST_GAIN = 2.0**-20
 
 
@@ -32,31 +33,45 @@ def round_rows(cells: Cells, gains: Floats, rounded: Rows, lengths: Floats) -> N
     The channels must be whole vectors. `lengths` gets the length that each row had, and needs
     room for a vector more.
     """
-    factors = Floats.on_stack(WIDTH)
-    for first in loop(0, cells.windows, _ROWS_AT_ONCE):
-        # A short group repeats its last window.
-        windows = [least(first + more, cells.windows - 1) for more in range(_ROWS_AT_ONCE)]
-        squares = [Variable(as_vector(_TINY_SQUARE)) for _ in windows]
+    factors = Floats.on_stack(_BATCH + WIDTH)
+    # Each step has a loop of its own, in which the processor can overlap many rows.
+    for start in loop(0, cells.windows, _BATCH):
+        stop = least(start + _BATCH, cells.windows)
+        for first in loop(start, stop, _ROWS_AT_ONCE):
+            factors[first - start] = _squared_lengths(cells, first, gains)
+        for first in loop(start, stop, WIDTH):
+            lengths[first] = length = factors[first - start].sqrt()
+            factors[first - start] = as_vector(_LONGEST_ROW) / length
         for tap in loop(0, cells.taps):
-            inputs = [cells.table[tap * cells.table_pitch + x] for x in windows]
-            for channel in loop(0, cells.channels, WIDTH):
-                gain = gains[channel]
-                for cell, total in zip(inputs, squares, strict=True):
-                    value = cell[channel] * gain
-                    total.value = value.times_plus(value, total.value)
-        lengths[first] = length = totals([x.value for x in squares]).sqrt()
-        factors[0] = as_vector(_LONGEST_ROW) / length
-        each = [factors.one(lane) for lane in range(_ROWS_AT_ONCE)]
-        for tap in loop(0, cells.taps):
-            inputs = [cells.table[tap * cells.table_pitch + x] for x in windows]
-            rows = [
-                rounded.start + (x * rounded.pitch + tap * cells.channels // 2) for x in windows
-            ]
-            for pair in loop(0, cells.channels // 2, WIDTH // 2):
-                gain = gains[2 * pair]
-                for cell, row, factor in zip(inputs, rows, each, strict=True):
-                    value: Vector = cell[2 * pair] * gain
-                    row.set_low_halves(pair, value.times_plus(factor, as_vector(_ROUNDER)))
+            for first in loop(start, stop, _ROWS_AT_ONCE // 2):
+                windows = _group(cells, first, _ROWS_AT_ONCE // 2)
+                inputs = [cells.table[tap * cells.table_pitch + x] for x in windows]
+                each = [factors.one(x - start) for x in windows]
+                own = rounded.start + tap * (cells.channels // 2)
+                rows = [own + x * rounded.pitch for x in windows]
+                for pair in loop(0, cells.channels // 2, WIDTH // 2, unrolled=False):
+                    gain = gains[2 * pair]
+                    for cell, row, factor in zip(inputs, rows, each, strict=True):
+                        value = cell[2 * pair] * gain
+                        row.set_low_halves(pair, value.times_plus(factor, as_vector(_ROUNDER)))
+
+
+def _group(cells: Cells, first: Int, count: int) -> list[Int]:
+    """The numbers of so many windows. A short group repeats its last one."""
+    return [least(first + more, cells.windows - 1) for more in range(count)]
+
+
+def _squared_lengths(cells: Cells, first: Int, gains: Floats) -> Vector:
+    windows = _group(cells, first, _ROWS_AT_ONCE)
+    squares = [Variable(as_vector(_TINY_SQUARE)) for _ in windows]
+    for tap in loop(0, cells.taps, unrolled=False):
+        inputs = [cells.table[tap * cells.table_pitch + x] for x in windows]
+        for channel in loop(0, cells.channels, WIDTH, unrolled=False):
+            gain = gains[channel]
+            for cell, total in zip(inputs, squares, strict=True):
+                value = cell[channel] * gain
+                total.value = value.times_plus(value, total.value)
+    return totals([x.value for x in squares])
 
 
 def channel_gains(kernel: Array) -> Array:
