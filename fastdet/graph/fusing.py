@@ -20,7 +20,7 @@ def fused(graph: Graph) -> Graph:
 
 def rewritten(graph: Graph, rule: Rule) -> Graph:
     """`graph` after `rule` has seen each step, and without the steps that no head needs."""
-    graph = _pruned(graph)
+    graph = pruned(graph)
     steps, origin = dict[int, Step](), {IMAGE: IMAGE}
     # The rule sees the steps as rewritten so far. No rule changes an output's channels.
     so_far = replace(graph, steps=steps)
@@ -32,10 +32,11 @@ def rewritten(graph: Graph, rule: Rule) -> Graph:
             case step:
                 origin[index], steps[index] = index, step
     gates = {origin[head]: origin[logits] for head, logits in graph.gates.items()}
-    return _pruned(Graph(graph.input, steps, tuple(origin[x] for x in graph.heads), gates))
+    return pruned(Graph(graph.input, steps, tuple(origin[x] for x in graph.heads), gates))
 
 
-def _pruned(graph: Graph) -> Graph:
+def pruned(graph: Graph) -> Graph:
+    """`graph` without the steps that no head needs."""
     needed = set(graph.heads)
     for index in reversed([*graph.steps]):
         needed.update(graph.steps[index].sources if index in needed else ())

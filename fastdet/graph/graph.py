@@ -36,6 +36,9 @@ class Graph:
     """The steps whose outputs the network returns."""
     gates: Mapping[int, int] = field(default_factory=dict)
     """For a head that is read only at cells where a score passes: the head with those logits."""
+    objectness: tuple[int, int] | None = None
+    """For heads whose rows are read only where their own objectness passes: its first channel,
+    and the channels from one row to the next. Before a head's activation, it is a logit."""
 
     def shapes(self, size: tuple[int, int] | None = None) -> dict[int, Shape]:
         """The output of each step and of IMAGE, for an input of this (height, width)."""

@@ -6,10 +6,12 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fastdet.backends.cpu.passes import MARKS, Buffer, Pass, Passes, Place, TorchPass
-from fastdet.backends.cpu.weights import PackedWeights, method_for, per_channel
+from fastdet.backends.cpu.rewriting import OnCoarseSums
+from fastdet.backends.cpu.weights import PackedWeights, method_for, packed_filters, per_channel
 from fastdet.graph import nodes
 from fastdet.graph.aliasing import join_parts, outermost, plan_aliases
 from fastdet.graph.graph import OUTPUT, Graph
@@ -33,6 +35,8 @@ _EPILOGUES: dict[str, dict[str, Any]] = {
     **{name: {"curve": Curve.LEAKY, "factor": slope} for name, slope in _SLOPES.items()},
     **{name: {"curve": curve} for name, curve in _CURVES.items()},
 }
+_NO_OBJECT = {"linear": -100.0, "logistic": 0.0}  # A head's objectness, by its activation.
+_FEWEST_GATED_FILTERS = 3 * WIDTH + 1  # Objectness alone costs as much as two vectors of filters.
 
 
 def has_kernel(graph: Graph, index: int) -> bool:
@@ -70,7 +74,7 @@ class _Lowering:
             for index, (node, _) in graph.steps.items()
             if isinstance(node, Convolution) and _can_multiply(node)
         }
-        self._weights = weights.of([*self._uses.values()])
+        self._packed = weights.of([*self._uses.values()])
         self._aliases = plan_aliases(graph, WIDTH)
         buffers = {x: self._buffer(x) for x in self._shapes if x not in self._aliases}
         self._places = {
@@ -115,8 +119,9 @@ class _Lowering:
             case Convolution() if index in self._uses:
                 products = self._convolution(index)
                 if node.activation in _EPILOGUES:
-                    return [products]
-                return [products, TorchPass(partial(_finish, node), [target, *sources[1:]], target)]
+                    return self._where_objects_may_be(index, node, products)
+                shortcut = [] if isinstance(node, OnCoarseSums) else sources[1:]
+                return [products, TorchPass(partial(_finish, node), [target, *shortcut], target)]
             case _ if not has_kernel(self._graph, index):
                 return [TorchPass(node.run, sources, target)]
             case nodes.Slice(start, stop):
@@ -162,10 +167,39 @@ class _Lowering:
             rows, columns = math.ceil(rows / scheme.block), math.ceil(columns / scheme.block)
             window = Window(len(scheme.before), (scheme.block * scheme.stride,) * 2, window.padding)
         windows, target = _windows(window, rows, columns), self._places[index]
-        products = Pass(kind, source, target, windows, *self._weights[use], panel=panel)
+        products = Pass(kind, source, target, windows, *self._packed[use], panel=panel)
+        if isinstance(conv, OnCoarseSums):
+            products = replace(products, residual=shortcut[0], grain=2)
         if conv.activation not in _EPILOGUES:
             return products
         return replace(products, residual=next(iter(shortcut), None), **_EPILOGUES[conv.activation])
+
+    def _where_objects_may_be(
+        self, index: int, conv: Convolution, whole: Pass
+    ) -> list[Pass | TorchPass]:
+        """A head's objectness first, and all its channels only at the cells where that passes."""
+        is_plain = conv.window == Window() and whole.is_dense and not whole.residual
+        is_a_head = self._graph.objectness and self._graph.readers[index] == [OUTPUT]
+        is_wide = len(conv.bias) >= _FEWEST_GATED_FILTERS
+        if not (is_a_head and is_plain and is_wide and conv.activation in _NO_OBJECT):
+            return [whole]
+        first, step = self._graph.objectness
+        channels, (rows, columns, *_) = range(first, len(conv.bias), step), whole.windows
+        logits = Place(Buffer(rows, columns, whole_vectors(len(channels))), 0, len(channels))
+        weights = packed_filters(conv, channels)
+        marking, nothing = (
+            _mark_passing(logits),
+            per_channel(torch.tensor(_NO_OBJECT[conv.activation])),
+        )
+        return [
+            Pass(Kind.DIRECT, whole.source, logits, whole.windows, *weights),
+            marking,
+            *(
+                replace(_copy(logits.part(n, 1), whole.target.part(x, 1)), factor=0, bias=nothing)
+                for n, x in enumerate(channels)
+            ),
+            replace(whole, marks=marking.target),
+        ]
 
     def _branch(self, head: int) -> list[int]:
         """The convolutions that serve nothing but this head, from the last to the first."""
@@ -180,10 +214,7 @@ class _Lowering:
 
     def _gated(self, branch: list[int], logits: Place) -> list[Pass | TorchPass]:
         """A branch's passes, after those that mark the windows which each has to compute."""
-        lanes = np.arange(whole_vectors(logits.channels))
-        beyond = np.where(lanes < logits.channels, 0, -np.inf).astype(np.float32)
-        windows = _cells(logits)
-        marking = [Pass(Kind.MARK_PASSING, logits, _marks(windows), windows, bias=beyond)]
+        windows, marking = _cells(logits), [_mark_passing(logits)]
         marked: list[Pass] = []
         for conv in map(self._convolution, branch):
             marks = marking[-1].target
@@ -193,6 +224,12 @@ class _Lowering:
             marked.insert(0, replace(conv, marks=marking[-1].target))
             windows = conv.windows
         return [*marking, *marked]
+
+
+def _mark_passing(logits: Place) -> Pass:
+    lanes, cells = np.arange(whole_vectors(logits.channels)), _cells(logits)
+    beyond = np.where(lanes < logits.channels, 0, -np.inf).astype(np.float32)
+    return Pass(Kind.MARK_PASSING, logits, _marks(cells), cells, bias=beyond)
 
 
 def _finish(conv: Convolution, sums: Tensor, *shortcut: Tensor) -> Tensor:

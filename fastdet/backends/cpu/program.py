@@ -12,6 +12,7 @@ from torch import Tensor
 from fastdet.backends.cpu.chains import Chain, in_chains
 from fastdet.backends.cpu.lowering import has_kernel, lower
 from fastdet.backends.cpu.passes import Passes, Place, TorchPass
+from fastdet.backends.cpu.rewriting import before_upsampling
 from fastdet.backends.cpu.stages import ARENA, FIRST_OUTSIDE, StageMaker, share_arena
 from fastdet.backends.cpu.weights import PackedWeights
 from fastdet.graph.graph import Graph
@@ -35,6 +36,7 @@ class CpuProgram:
 
     def __init__(self, graph: Graph, int16: bool = False) -> None:
         """With `int16`, the convolutions that gain by it multiply in int16."""
+        graph = before_upsampling(graph)
         self.compiled = all(has_kernel(graph, index) for index in graph.steps)
         self._lower = lru_cache(_MOST_PLANS)(partial(lower, graph, PackedWeights(int16)))
         self._plan = lru_cache(2 * _MOST_PLANS)(partial(_RunPlan, int16=int16))

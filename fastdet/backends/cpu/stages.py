@@ -83,7 +83,7 @@ class StageMaker:
 
     def _band(self, x: Pass, rows: Span, in_scratch: Locations, used: int) -> Band:
         channels, filters = x.source.channels, x.target.channels
-        zeros = _zeros(max(channels, filters))
+        zeros = _zeros(max(channels * x.windows.size, filters))
 
         def grid(place: Place | None) -> Grid:
             if place is None:
@@ -150,9 +150,7 @@ def _workspace_floats(x: Pass, chunk: int) -> int:
         return int(source.width * whole_vectors(x.source.channels))
     if x.kind is Kind.DEPTHWISE:
         return int(x.windows.columns * WIDTH)
-    return int(
-        sum(direct.workspace_sizes(x.windows.size**2, chunk, widths[0], x.gains is not None))
-    )
+    return int(sum(direct.workspace_sizes(x.windows.size**2, chunk, widths[0])))
 
 
 def _bits(number: float) -> int:

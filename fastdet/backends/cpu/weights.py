@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -97,6 +98,12 @@ class PackedWeights:
             packed = in_parallel(_pack, missing, torch.get_num_threads())
             self._packed.update(zip(missing, packed, strict=True))
         return self._packed
+
+
+def packed_filters(conv: Convolution, filters: range) -> Packed:
+    """The numbers for only these filters of a convolution, to be computed directly and in fp32."""
+    few = replace(conv, kernel=conv.kernel[[*filters]], bias=conv.bias[[*filters]])
+    return _pack((few, Method(Kind.DIRECT, PANEL)))
 
 
 def _pack(use: tuple[Convolution, Method]) -> Packed:

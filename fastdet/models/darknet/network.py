@@ -1,6 +1,7 @@
 """From a Darknet architecture and its weights to a graph."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from torch import Tensor
 
@@ -32,4 +33,11 @@ def darknet_graph(
                 heads += sources
             case node:
                 step_of[index] = builder.add(node, *sources)  # type: ignore[arg-type]
-    return fused(builder.graph(heads))
+    graph, spec = fused(builder.graph(heads)), architecture.spec
+    # With `new_coords`, a head gives probabilities, so its own activation has to squash them.
+    squashing = "logistic" if spec.format.activated else "linear"
+    if any(
+        getattr(graph.steps.get(x, [None])[0], "activation", None) != squashing for x in graph.heads
+    ):
+        return graph
+    return replace(graph, objectness=(spec.format.box_fields, spec.fields))

@@ -105,6 +105,8 @@ def _lower(model: Any, input_name: str, shape: tuple[int, int, int, int]) -> Low
         raise NotLowered("its output is no table of predictions")
     tail = recognise_tail(prober, table, shape[2:])
     graph = fused(builder.graph(tail.heads, tail.gates))
+    if tail.layout == "yolov5":
+        graph = replace(graph, objectness=(4, tail.decoder.spec.fields))
     return Lowered(graph, tail, torch.from_numpy(table.values[:1]))
 
 

@@ -5,7 +5,7 @@ read and write whole vectors, and so each cell has room up to the next multiple 
 A planner fills the tuples below with numbers, and a kernel sees them filled with traced values.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from enum import IntEnum, auto
 from itertools import accumulate
 from typing import Any, NamedTuple
@@ -110,7 +110,8 @@ class Band(NamedTuple):
     panel: Count
     """The number of filters in each panel of the weights."""
     grain: Count
-    """For marks, the cells along each side of what one stands for. For attention, the areas."""
+    """For marks, the cells along each side of what one stands for. For attention, the areas.
+    For a direct convolution, 2 if the residual has half the size, and stands for the bias."""
     curve: Count
     factor: Count
     """The bits of a float: the slope of a leaky activation, or the scale of a copy."""
@@ -227,25 +228,65 @@ def in_chunks(
             in_chunk.value = as_int(0)
 
 
-@subroutine
 def find_cells(
-    table: Table, pitch: Int, grid: Grid, blank: Floats, windows: Windows, first: Int, count: Int
+    table: Table,
+    pitch: Whole,
+    grid: Grid,
+    blank: Floats,
+    windows: Windows,
+    first: Int,
+    count: Whole,
+    wide: Int | None = None,
 ) -> None:
-    """Point table[tap * pitch + i] at the cell under each tap of window `first + i`."""
+    """Point table[tap * pitch + i] at the cell under each tap of window `first + i`.
+
+    With `wide`, each row of a window has only its first so many taps.
+    """
+    _find_cells(
+        table,
+        as_int(pitch),
+        grid,
+        blank,
+        windows,
+        first,
+        as_int(count),
+        as_int(windows.size if wide is None else wide),
+    )
+
+
+def in_rows(windows: Windows, first: Int, count: Int) -> Iterator[tuple[Int, Int, Int, Int]]:
+    """Loop over the rows that a run of windows meets.
+
+    Each gives its number, the place in the run of its column 0, and the run's span of columns.
+    """
+    for row in loop(first // windows.columns, (first + count - 1) // windows.columns + 1):
+        entry = row * windows.columns - first
+        yield row, entry, greatest(entry * -1, 0), least(count - entry, windows.columns)
+
+
+@subroutine
+def _find_cells(
+    table: Table,
+    pitch: Int,
+    grid: Grid,
+    blank: Floats,
+    windows: Windows,
+    first: Int,
+    count: Int,
+    wide: Int,
+) -> None:
     steps = Int(ir.VectorType(INT64, ENTRIES_AT_ONCE)(list(range(ENTRIES_AT_ONCE))))
     steps, cell_bytes = steps * windows.stride_x, grid.pitch * 4
-    for row in loop(first // windows.columns, (first + count - 1) // windows.columns + 1):
+    for row, entry, start, stop in in_rows(windows, first, count):
         image, top = row // windows.rows, row % windows.rows * windows.stride_y - windows.top
-        entry = row * windows.columns - first  # That of the row's first window.
-        start, stop = greatest(entry * -1, 0), least(count - entry, windows.columns)
         for down in loop(0, windows.size):
             y = top + down * windows.dilation
             line = grid.start.address + (image * grid.height + y) * grid.width * cell_bytes
             width = where((y >= 0) & (y < grid.height), grid.width, 0)
-            for column in loop(start, stop, ENTRIES_AT_ONCE):
-                for across in loop(0, windows.size):
+            for across in loop(0, wide):
+                for column in loop(start, stop, ENTRIES_AT_ONCE, unrolled=False):
                     x = column * windows.stride_x + across * windows.dilation - windows.left
                     cells = line + x * cell_bytes + steps * cell_bytes
                     inside = (steps + x >= 0) & (steps + x < width)
-                    tap = down * windows.size + across
+                    tap = down * wide + across
                     table[tap * pitch + entry + column] = where(inside, cells, blank.address)

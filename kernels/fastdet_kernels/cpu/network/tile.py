@@ -20,7 +20,6 @@ from fastdet_kernels.cpu.codegen.tracing import (
     loop,
     subroutine,
     when,
-    where,
 )
 from fastdet_kernels.cpu.codegen.vectors import (
     REGISTERS,
@@ -50,7 +49,6 @@ class Output(NamedTuple):
 
     target: Rows
     initial: Rows
-    """In int16, all windows share its first row."""
     activation: Activation
     residual: Rows
 
@@ -133,12 +131,6 @@ def _in_tiles(
         with when(filters.equals(vectors * WIDTH)):
             tallest, done = min(_SUMS // vectors, _MOST_CELLS), as_int(0)
             ahead = Variable(panel + cells.taps * cells.channels * filters)  # The next panel.
-            if lengths is None:
-                # An image's 3 channels are too few for a loop, so they get a tile of their own.
-                done = where(cells.channels.equals(3), cells.windows // tallest * tallest, 0)
-                for first in loop(0, done, tallest):
-                    rgb = cells._replace(channels=as_int(3))
-                    _tile(rgb, None, first, tallest, panel, vectors, output, None)
             for height in (tallest, 4, 2, 1):  # Lower tiles take the windows that are left.
                 end = done + (cells.windows - done) // height * height
                 for first in loop(done, end, height):
@@ -154,7 +146,7 @@ def _tile(
     panel: Floats,
     vectors: int,
     output: Output,
-    ahead: Variable[Floats] | None,
+    ahead: Variable[Floats],
 ) -> None:
     """`height` windows from `first` on, by `vectors` of filters. It is in int16 with `lengths`."""
     places = [(row, column * WIDTH) for row in range(height) for column in range(vectors)]
@@ -184,11 +176,10 @@ def _tile(
     else:
         integers, sums = {place: Variable(integer_zeros()) for place in places}, {}
         add_products(integers, Vector.pair_products)
-        each_length = [x.one(0) for x in pointers(lengths)]
+        each_length, initial = [x.one(0) for x in pointers(lengths)], pointers(output.initial)
         for (row, column), total in integers.items():
             scaled = Vector.from_integers(total.value) * weights.value[column]
-            bias = output.initial.start[column]
-            sums[row, column] = Variable(scaled.times_plus(each_length[row], bias))
+            sums[row, column] = Variable(scaled.times_plus(each_length[row], initial[row][column]))
     results = activated([total.value for total in sums.values()], output.activation)
     for total, result in zip(sums.values(), results, strict=True):
         total.value = result
@@ -202,13 +193,13 @@ def _tile(
 
 
 def _fetcher(
-    ahead: Variable[Floats] | None, height: int, vectors: int, windows: Int
+    ahead: Variable[Floats], height: int, vectors: int, windows: Int
 ) -> Callable[[], None]:
     """Weights come from main memory, so each step of a tile fetches its share of the next panel.
 
     That panel then arrives at an even pace, while this one is in use.
     """
-    if ahead is None or vectors == 1:  # A narrow tile has no loads to spare.
+    if vectors == 1:  # A narrow tile has no loads to spare.
         return lambda: None
     share = (windows + (height * vectors * WIDTH - 1)) // windows
 
