@@ -33,7 +33,7 @@ _UNCHAINED = Kind.ATTENTION, Kind.MARK_PASSING, Kind.MARK_INPUTS
 def best_chunk(x: Pass) -> int:
     """The windows to take at once: enough to repay fetching the weights, and no more."""
     if x.kind in SCHEMES:
-        return 12 if x.weight_bytes < 2 * _CACHED_BYTES else 48
+        return 24
     if x.gains is not None:  # The rounded rows have to stay in the cache too.
         return min(max(_CACHED_BYTES // 4 // (x.windows.size**2 * x.source.channels), 48), 192)
     return 24 if x.kind is Kind.ATTENTION else 192
