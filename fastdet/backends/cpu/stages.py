@@ -149,7 +149,7 @@ def _workspace_floats(x: Pass, chunk: int) -> int:
     if x.kind is Kind.MAX_POOL:
         return int(source.width * whole_vectors(x.source.channels))
     if x.kind is Kind.DEPTHWISE:
-        return int(x.windows.columns * WIDTH)
+        return int(2 * x.windows.columns * WIDTH)
     return int(sum(direct.workspace_sizes(x.windows.size**2, chunk, widths[0])))
 
 

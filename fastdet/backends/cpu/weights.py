@@ -22,8 +22,8 @@ from fastdet_kernels.cpu.threads import in_parallel
 
 # What it costs to transform one value, or to fetch one weight from memory, in multiplications.
 _TRANSFORM_COST, _WEIGHT_COST = 10, 14
-# Likewise in int16: to round an input, to find a row's scale, and to scale a sum back.
-_ROUNDING_COST, _ROW_COST, _SCALING_COST = 5, 64, 3
+# Likewise in int16: to round an input, to begin a cell, and to scale a sum back.
+_ROUNDING_COST, _ROW_COST, _SCALING_COST = 8, 150, 3
 _FEWEST_CHANNELS = 8  # For Winograd's method. With fewer, each product is too short a loop.
 
 
@@ -61,23 +61,25 @@ def best_method(channels: int, window: Window, output: Shape, may_round: bool = 
     costs = {}
     for rounds in {False, may_round and channels % WIDTH == 0}:
         depth = size**2 * channels
-        panel = PANEL // 2 if rounds and depth > 2 * DEEPEST_PANEL else PANEL
-        costs[Method(Kind.DIRECT, panel, rounds)] = _cost(cells, 1, depth, filters, rounds)
+        panel = PANEL // 2 if rounds and depth > 2 * DEEPEST_PANEL else panel_width(cells, filters)
+        costs[Method(Kind.DIRECT, panel, rounds)] = size**2 * _cost(
+            cells, 1, channels, filters, rounds
+        )
         for kind, scheme in SCHEMES.items():
             if suits_winograd and stride == (scheme.stride,) * 2:
                 blocks = math.prod(math.ceil(side / scheme.block) for side in output[1:])
                 products, panels = blocks * scheme.products, len(scheme.weights) ** 2
-                costs[Method(kind, panel_width(blocks), rounds)] = (
+                costs[Method(kind, panel_width(blocks, filters), rounds)] = (
                     _cost(products, panels, channels, filters, rounds)
                     + products * (whole_vectors(channels) + filters) * _TRANSFORM_COST
                 )
     return min(costs, key=costs.__getitem__)
 
 
-def _cost(rows: int, matrices: int, depth: int, filters: int, rounds: bool) -> float:
-    """For so many rows of inputs in all, each times one of so many matrices of weights."""
-    in_fp32 = max(rows, matrices * _WEIGHT_COST) * depth * filters
-    for_int16 = rows * (depth * _ROUNDING_COST + _ROW_COST + filters * _SCALING_COST)
+def _cost(cells: int, matrices: int, channels: int, filters: int, rounds: bool) -> float:
+    """For so many cells in all, each times one of so many matrices of weights."""
+    in_fp32 = max(cells, matrices * _WEIGHT_COST) * channels * filters
+    for_int16 = cells * (channels * _ROUNDING_COST + _ROW_COST + filters * _SCALING_COST)
     return in_fp32 / 2 + for_int16 if rounds else in_fp32
 
 

@@ -118,7 +118,7 @@ class Engine:
         """The result of `work`, which answers None where the heads are not finite."""
         for dtype in (dtypes := self._dtypes):
             try:
-                with self.turn, torch.no_grad(), torch.autocast(self.device.type, enabled=False):
+                with self.turn, torch.no_grad(), _without_autocast(self.device.type):
                     result = work(self._forwards.get(dtype) or self.forward(dtype), _stored(dtype))
             except Exception as error:
                 if not type(error).__module__.startswith("triton."):
@@ -177,6 +177,12 @@ class Engine:
         # A larger batch would find no graph, and a running job cannot record one.
         if self._fitted % _BATCHES_BEFORE_GROWING == 0 and not self._graphs:
             self.most_that_fit = min(2 * self.most_that_fit, _ANY_NUMBER)
+
+
+def _without_autocast(device_type: str) -> AbstractContextManager[Any]:
+    # Entering `autocast` costs a few per cent of a small network's time.
+    is_on = torch.is_autocast_enabled(device_type)
+    return torch.autocast(device_type, enabled=False) if is_on else nullcontext()
 
 
 def _stored(dtype: torch.dtype) -> torch.dtype:

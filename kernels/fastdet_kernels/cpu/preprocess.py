@@ -18,7 +18,6 @@ from fastdet_kernels.sampling import (
     Axis,
     ByteImage,
     InputStyle,
-    empty_batch,
     sampling_of,
 )
 from fastdet_kernels.yuv import COLOR_BITS, YuvImage
@@ -119,22 +118,23 @@ def _resize(
         offsets[plane, side, x] = planes[plane][1] + tap * planes[plane][3]
     samples, rgb = np.empty((3, columns.span), np.uint8), np.empty((3, columns.span), np.int32)
     corners = np.empty((4, 3, columns.span), np.int32)
-    resized = rows.span != rows.length or columns.span != columns.length
+    # Where the image shrinks by a whole odd factor, each output pixel lies on a stored one.
+    blends = weights.any() or row_weights.any()
     for y in range(rows.span):
         # Unless the image shrinks to half or less, a row's upper neighbours are often known.
-        known = 2 if resized and y > 0 and row_taps[0, y] == row_taps[1, y - 1] else 0
+        known = 2 if blends and y > 0 and row_taps[0, y] == row_taps[1, y - 1] else 0
         for corner, channel in np.ndindex(known, 3):
             for x in range(columns.span):
                 corners[corner, channel, x] = corners[2 + corner, channel, x]
-        for corner in range(known, 4 if resized else 1):
+        for corner in range(known, 4 if blends else 1):
             for plane in range(3):
                 memory, _, row_step, _ = planes[plane]
                 tap = row_taps[corner // 2, y] >> (chroma_shift if plane else 0)
                 for x in range(columns.span):
                     offset = np.uint64(tap * row_step) + offsets[plane, corner % 2, x]
                     samples[plane, x] = memory[offset]
-            _to_rgb(colors, samples, corners[corner] if resized else rgb)
-        if resized:
+            _to_rgb(colors, samples, corners[corner] if blends else rgb)
+        if blends:
             _blend(corners, row_weights[y], weights, rgb)
         _store(rgb, out, (rows.first + y) * out.width + columns.first)
 
@@ -162,9 +162,11 @@ def preprocess(
     style: InputStyle,
     device: torch.device,
 ) -> Tensor:
-    batch = empty_batch((len(images), channels, *size), style, torch.float32, "cpu")
+    # With cold caches, a call to PyTorch costs several times as much as one to NumPy.
+    shape = (len(images), channels, *size) if style.planar else (len(images), *size, channels)
+    batch = np.empty(shape, np.float32).transpose((0, 1, 2, 3) if style.planar else (0, 3, 1, 2))
     divisor = np.float32(255 / style.white)
-    for canvas, image in zip(batch.numpy(), images, strict=True):
+    for canvas, image in zip(batch, images, strict=True):
         if isinstance(image, YuvImage):
             image = YuvImage(image.y.cpu(), image.u.cpu(), image.v.cpu(), *image[3:])
         else:
@@ -183,4 +185,4 @@ def preprocess(
         out = _Output(canvas.ravel("K"), channels, *size, style.planar, style.bgr, divisor)
         stored = tuple((flat_memory(plane.tensor), *plane[1:]) for plane in planes)
         _resize(out, stored, shift, colors, rows, columns)
-    return batch.to(device)
+    return torch.from_numpy(batch).to(device)

@@ -192,6 +192,11 @@ class Rows(NamedTuple):
     pitch: Whole
 
 
+def either(condition: Int, if_true: Rows, if_false: Rows) -> Rows:
+    start = where(condition, if_true.start.address, if_false.start.address)
+    return Rows(Floats.at(start), where(condition, if_true.pitch, if_false.pitch))
+
+
 def table_pitch(chunk: Count) -> Count:
     """The entries from one tap of a table to the next, with room for `find_cells` to overshoot."""
     return (chunk // ENTRIES_AT_ONCE + 2) * ENTRIES_AT_ONCE

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import reduce
-from itertools import pairwise
+from itertools import pairwise, product
 
 from fastdet_kernels.cpu.codegen.tracing import (
     Int,
@@ -17,12 +17,20 @@ from fastdet_kernels.cpu.codegen.tracing import (
     when,
     where,
 )
-from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector, whole_vectors
+from fastdet_kernels.cpu.codegen.vectors import (
+    REGISTERS,
+    WIDTH,
+    Floats,
+    Vector,
+    as_vector,
+    whole_vectors,
+)
 from fastdet_kernels.cpu.network.bands import (
     Band,
     Rows,
     Table,
     cell_of,
+    either,
     find_cells,
     in_chunks,
     table_pitch,
@@ -36,58 +44,82 @@ _WINDOWS_AT_ONCE = 8
 
 @subroutine
 def depthwise_convolution(band: Band) -> None:
-    """The weights are [taps, channels]. The workspace holds a vector for each window of a row."""
+    """The weights are [taps, channels]. The workspace has a vector for each window of 2 rows."""
+    for size, stride in DEPTHWISE_SHAPES:
+        with when(band.windows.size.equals(size) & band.windows.stride_x.equals(stride)):
+            # Two rows share most of their loads, if their sums fit in registers beside the weights.
+            together = 2 if (size, stride) == (3, 1) and REGISTERS > 16 else 1
+            rows = band.windows.rows
+            for top in loop(band.first_row // rows * rows, band.last_row, rows):
+                stop = least(top + rows, band.last_row)
+                for row in loop(greatest(band.first_row, top), stop, together):
+                    _depthwise_rows(band, row, least(stop - row, together), size, stride, together)
+
+
+def _depthwise_rows(band: Band, row: Int, count: Int, size: int, stride: int, most: int) -> None:
+    """`count` rows of one image. Up to `most`, the rows after them go to waste in the workspace."""
     columns, pitch = band.windows.columns, whole_vectors(band.channels)
-    # A curve or a residual is applied to a whole row, which waits for that in the workspace.
+    # A curve or a residual is applied to whole rows, which wait for that in the workspace.
     waits = band.activation.is_curved | (band.residual.pitch > 0)
-    for row in loop(band.first_row, band.last_row):
-        first, is_wanted = row * columns, Variable(as_int(0))
-        for window in loop(first, first + where(band.marks.pitch > 0, columns, 1)):
-            is_wanted.value |= band.is_wanted(window)
-        for channel in loop(0, band.channels * is_wanted.value, WIDTH):
-            target = Rows(cell_of(band.target, first) + channel, band.target.pitch)
-            start = Floats.at(where(waits, band.workspace.address, target.start.address))
-            sums = Rows(start, where(waits, WIDTH, target.pitch))
-            for size, stride in DEPTHWISE_SHAPES:
-                with when(band.windows.size.equals(size) & band.windows.stride_x.equals(stride)):
-                    weights = [band.weights[tap * pitch + channel] for tap in range(size * size)]
-                    _slide_along(band, row, channel, weights, size, stride, sums)
-            with when(waits):
-                apply_curve(band.workspace, columns * WIDTH, band.curve)
-                for x in loop(0, columns):
-                    residual = cell_of(band.residual, first + x)[channel]
-                    target.start[x * target.pitch] = band.workspace[x * WIDTH] + residual
+    first, is_wanted = row * columns, Variable(as_int(0))
+    for window in loop(first, first + where(band.marks.pitch > 0, count * columns, 1)):
+        is_wanted.value |= band.is_wanted(window)
+    for channel in loop(0, band.channels * is_wanted.value, WIDTH):
+        target = Rows(cell_of(band.target, first) + channel, band.target.pitch)
+        sums = [
+            either(
+                waits | (count <= down),
+                Rows(band.workspace + down * columns * WIDTH, WIDTH),
+                Rows(target.start + down * columns * target.pitch, target.pitch),
+            )
+            for down in range(most)
+        ]
+        weights = [band.weights[tap * pitch + channel] for tap in range(size * size)]
+        _slide_along(band, row, channel, weights, size, stride, sums)
+        with when(waits):
+            apply_curve(band.workspace, count * columns * WIDTH, band.curve)
+            for x in loop(0, count * columns):
+                residual = cell_of(band.residual, first + x)[channel]
+                target.start[x * target.pitch] = band.workspace[x * WIDTH] + residual
 
 
 def _slide_along(
-    band: Band, row: Int, channel: Int, weights: Sequence[Vector], size: int, stride: int, out: Rows
+    band: Band,
+    row: Int,
+    channel: Int,
+    weights: Sequence[Vector],
+    size: int,
+    stride: int,
+    outputs: Sequence[Rows],
 ) -> None:
-    """One row of a depthwise convolution, for one vector of channels.
+    """A row of a depthwise convolution for each of `outputs`, for one vector of channels.
 
     A column of cells is loaded once, and counts towards each window that covers it. The sums of
     those windows wait in registers, the newest first.
     """
     source, windows, lines = band.source, band.windows, []
     image, top = row // windows.rows, row % windows.rows * stride - windows.top
-    for y in (top + down for down in range(size)):
+    for y in (top + down for down in range(size + (len(outputs) - 1) * stride)):
+        line = cell_of(source, (image * source.height + y) * source.width) + channel
         inside = (y >= 0) & (y < source.height)
-        line = cell_of(source, (image * source.height + y) * source.width)
-        start = Floats.at(where(inside, line.address, band.zeros.address))
-        lines.append(Rows(start + channel, where(inside, source.pitch, 0)))
+        lines.append(either(inside, Rows(line, source.pitch), Rows(band.zeros, 0)))
     bias, activation, lag = band.bias[channel], band.activation, (size - 1) // stride
-    sums = [Variable(bias) for _ in range(lag + 1)]
+    sums = [[Variable(bias) for _ in range(lag + 1)] for _ in outputs]
     for step in loop(0, windows.columns + lag):
         for phase in range(stride):
             x = step * stride + phase - windows.left
             with when((x >= 0) & (x < source.width)):
-                for down, (start, pitch) in enumerate(lines):
-                    for across, total in zip(range(phase, size, stride), sums, strict=False):
-                        total.value += start[x * pitch] * weights[down * size + across]
+                cells = [start[x * pitch] for start, pitch in lines]
+                for (below, own), down in product(enumerate(sums), range(size)):
+                    for across, total in zip(range(phase, size, stride), own, strict=False):
+                        total.value += cells[below * stride + down] * weights[down * size + across]
         with when(step >= lag):
-            out.start[(step - lag) * out.pitch] = activation.straight(sums[lag].value)
-        for older, newer in pairwise(reversed(sums)):
-            older.value = newer.value
-        sums[0].value = bias
+            for out, own in zip(outputs, sums, strict=True):
+                out.start[(step - lag) * out.pitch] = activation.straight(own[lag].value)
+        for own in sums:
+            for older, newer in pairwise(reversed(own)):
+                older.value = newer.value
+            own[0].value = bias
 
 
 @subroutine

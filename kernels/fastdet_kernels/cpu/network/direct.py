@@ -14,6 +14,7 @@ from fastdet_kernels.cpu.network.bands import (
     Rows,
     Table,
     cell_of,
+    either,
     find_cells,
     in_chunks,
     in_rows,
@@ -46,7 +47,7 @@ def direct_convolution(band: Band) -> None:
         residual = cell_of(band.residual, first) + column
         return Output(
             target,
-            _either(is_coarse, target, Rows(band.bias + column, 0)),
+            either(is_coarse, target, Rows(band.bias + column, 0)),
             band.activation,
             Rows(residual, where(is_coarse, 0, band.residual.pitch)),
         )
@@ -61,7 +62,7 @@ def direct_convolution(band: Band) -> None:
                 is_last = (tap + at_once).equals(cells.taps)
                 output = Output(
                     target,
-                    _either(tap > 0, target, initial),  # Later parts start from the sum so far.
+                    either(tap > 0, target, initial),  # Later parts start from the sum so far.
                     activation._replace(curve=where(is_last, band.curve, Curve.NONE)),
                     residual._replace(pitch=where(is_last, residual.pitch, 0)),
                 )
@@ -88,11 +89,6 @@ def direct_convolution(band: Band) -> None:
         band.by_number_type(partial(in_int16, first, count), partial(in_fp32, first, count))
 
     in_chunks(band, convolve)
-
-
-def _either(condition: Int, if_true: Rows, if_false: Rows) -> Rows:
-    start = where(condition, if_true.start.address, if_false.start.address)
-    return Rows(Floats.at(start), where(condition, if_true.pitch, if_false.pitch))
 
 
 def _start_from_coarse_sums(band: Band, first: Int, count: Int) -> None:
@@ -122,9 +118,7 @@ def _find_windows(band: Band, table: Table, copies: Floats, first: Int, count: I
             end = where((y >= 0) & (y < source.height), source.width * band.channels, 0)
             for x in loop(0, channels, unrolled=False):
                 inside = (left + x >= 0) & (left + x < end)
-                copy.set_one(
-                    x, _either(inside, Rows(line + x, 0), Rows(band.zeros, 0)).start.one(0)
-                )
+                copy.set_one(x, either(inside, Rows(line + x, 0), Rows(band.zeros, 0)).start.one(0))
             table[down * pitch + entry] = copy.address
 
     with when(joined > 1):

@@ -73,10 +73,15 @@ def aligned_floats(count: int, allocate: Callable[..., Array] = np.zeros) -> Arr
     return aligned_bytes(4 * count, allocate).view(np.float32)
 
 
-def panel_width(windows: int) -> int:
-    """A few windows are best cut into equal tiles, which are taller and so have to be narrower."""
+def panel_width(windows: int, filters: int) -> int:
+    """Panels are as wide as they can be, unless narrower ones leave no poorly filled tile.
+
+    Such a tile would be the last of a few windows, or one for a single vector of filters.
+    """
     narrower = _SUMS // _MOST_CELLS * WIDTH
-    return narrower if windows % _MOST_CELLS == 0 and windows <= 24 and narrower > WIDTH else PANEL
+    fits_windows = windows % _MOST_CELLS == 0 and windows <= 24
+    fits_filters = filters > PANEL and filters % PANEL == WIDTH != filters % narrower
+    return narrower if (fits_windows or fits_filters) and narrower > WIDTH else PANEL
 
 
 def in_panels(kernel: Array, width: int, transform: Array | None, rounds: bool) -> Array:
