@@ -71,8 +71,8 @@ def load(
         names: A list, "coco", "voc", or a file: a name on each line, a Darknet .data file or an
             Ultralytics data.yaml. By default the model's own, or the .names file beside it.
         device: "auto" takes a GPU where there is one that passes its check.
-        precision: Of the network. "auto" is fp16 on a GPU and fp32 on a CPU. A file that needs
-            ONNX Runtime has its own.
+        precision: Of the network. "auto" is fp16 on a GPU and fp32 on a CPU, where "int16" is
+            faster. A file that needs ONNX Runtime has its own.
         size: The input's (height, width), for a module, a dynamic ONNX file or a Darknet model.
         layout: Of an ONNX model's or a module's output, where shapes and metadata leave doubt.
         normalise: How its input is scaled, where that is not its layout's usual way: "0-1",

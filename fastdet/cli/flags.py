@@ -35,7 +35,9 @@ Rect = Annotated[
     Option(help="Pad pictures only to the stride. By default, for dynamic ONNX files."),
 ]
 Device = Annotated[str, Option(help="auto, cpu, cuda or cuda:N.")]
-Precision = Annotated[options.Precision, Option(help="auto is fp16 on a GPU, else fp32.")]
+Precision = Annotated[
+    options.Precision, Option(help="auto is fp16 on a GPU, else fp32. On a CPU, int16 is faster.")
+]
 Backend = Annotated[options.Backend, Option(help="The kernels around the network.")]
 Settings = Annotated[
     list[str] | None, Option("--set", help="KEY=VALUE in place of an SSD config's.")

@@ -9,6 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fastdet.backends import int16_problem
 from fastdet.cli import flags
 from fastdet.cli.console import Reporter, print_result
 from fastdet.cli.summary import so_far, summary
@@ -38,6 +39,7 @@ from fastdet.threads.cores import usable_cores
 from fastdet_kernels.errors import FastdetError
 
 _DRAWINGS = Path("fastdet-out")
+_INT16_HINT = "--precision int16 runs the model faster"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -134,9 +136,12 @@ def run_detection(
             seconds = time.perf_counter() - started
             # Where the job is shared, this process's detector has not done the work.
             way = detector.model.not_lowered if request.is_shared else detector.runs_in
-            hint = None if model.get("names") else names_hint(detector.names)
+            hints = [None if model.get("names") else names_hint(detector.names)]
+            is_fp32_on_cpu = (kind, precision) == ("cpu", "fp32")
+            if is_fp32_on_cpu and not int16_problem(detector.model.network, detector.device):
+                hints.append(_INT16_HINT if tally.limit == "the model" else None)
             reporter.say(
-                summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers, way, hint)
+                summary(tally, seconds, saved_in, reporter.failed, left_out, leftovers, way, hints)
             )
             return seconds
 

@@ -1,6 +1,7 @@
 """The counts that `fastdet detect` shows while it works, and the line that ends it."""
 
 from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 from fastdet.inference.tiles import shrinking_hint
@@ -24,7 +25,7 @@ def summary(
     left_out: Counter[str] | None = None,
     leftovers: Leftovers | None = None,
     runs_in: str | None = None,
-    hint: str | None = None,
+    hints: Sequence[str | None] = (),
 ) -> str:
     places = [counted(tally.images, "image")] if tally.images else []
     if tally.further_pages:
@@ -54,8 +55,7 @@ def summary(
         parts.append(f"{counted(count, 'stored result')} {have} no source{renamed}")
     if tally.shrunk:
         parts.append(shrinking_hint(tally.shrunk))
-    if hint:
-        parts.append(hint)
+    parts += filter(None, hints)
     if failed:
         named = ", ".join(failed[:_MOST_NAMED]) + ", and those above" * (len(failed) > _MOST_NAMED)
         parts.append(f"{len(failed):,} failed: {named}")

@@ -5,6 +5,7 @@ import os
 import platform
 import subprocess
 import sys
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -17,8 +18,9 @@ from fastdet.backends.cpu.weights import Method
 from fastdet.graph import nodes
 from fastdet.graph.fusing import fused
 from fastdet.graph.program import IMAGE
-from fastdet_kernels.cpu.codegen.vectors import WIDTH
+from fastdet_kernels.cpu.codegen.vectors import MULTIPLIES_INT16, WIDTH
 from fastdet_kernels.cpu.network.bands import Kind
+from fastdet_kernels.cpu.network.rounding import channel_gains
 from fastdet_kernels.cpu.network.tile import PANEL, aligned_bytes
 from fastdet_kernels.cpu.network.winograd import SCHEMES
 from tests.graph.builders import conv, graph_of, noise, pool
@@ -27,6 +29,9 @@ from tests.paths import ROOT
 ACTIVATIONS = ["linear", "leaky", "relie", "relu", "relu6", "logistic", "swish", "mish"]
 CHANNELS = st.sampled_from([1, 3, 8, 13, 16, 17, 32, 50, 70, 135])
 SIZES = st.tuples(st.integers(1, 22), st.integers(1, 22))
+NUMBER_TYPES = st.sampled_from(sorted({False, MULTIPLIES_INT16}))
+EXACT, ROUNDED = 2e-5, 2e-3  # The errors of fp32 and of int16, as shares of the largest output.
+needs_int16 = pytest.mark.skipif(not MULTIPLIES_INT16, reason="needs AVX2 or AVX-512")
 
 
 @pytest.fixture(autouse=True)
@@ -38,9 +43,9 @@ def run(monkeypatch):
         memory[:] = 0xFF
         return memory
 
-    def run(graph, batch, threads=1, conf=0):
+    def run(graph, batch, threads=1, conf=0, int16=False):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-        return program.CpuProgram(graph)(batch, conf)
+        return program.CpuProgram(graph, int16)(batch, conf)
 
     monkeypatch.setattr(program, "aligned_bytes", spoiled)
     return run
@@ -50,10 +55,10 @@ def convolution(inputs, filters, size=3, *more, activation="linear", **named):
     return conv(inputs, filters, size, *more, activation=activation, **named)
 
 
-def assert_close(found, expected):
+def assert_close(found, expected, error=EXACT):
     for head, right in zip(found, expected, strict=True):
         torch.testing.assert_close(
-            head, right, rtol=0, atol=2e-5 * max(1, float(right.abs().max()))
+            head, right, rtol=0, atol=error * max(1, float(right.abs().max()))
         )
 
 
@@ -76,7 +81,7 @@ def test_winograd(run, monkeypatch, scheme, inputs, filters, size, padding, acti
 
 @settings(max_examples=40)
 @given(
-    CHANNELS, CHANNELS, SIZES, st.sampled_from([1, 3, 5]), st.integers(1, 3), st.integers(1, 3),
+    CHANNELS, CHANNELS, SIZES, st.sampled_from([1, 3, 5, 6]), st.integers(1, 3), st.integers(1, 3),
     st.sampled_from(ACTIVATIONS),
 )  # fmt: skip
 def test_direct(run, monkeypatch, inputs, filters, size, taps, stride, dilation, activation):
@@ -171,6 +176,17 @@ def test_any_graph_gives_one_result_however_it_is_cut(run, monkeypatch, seed, ca
         assert not program.CpuProgram(graph).compiled or all(map(torch.equal, found, expected))
 
 
+@pytest.mark.parametrize("kind", [Kind.DIRECT, *SCHEMES])
+@pytest.mark.parametrize("int16", sorted({False, MULTIPLIES_INT16}))
+def test_one_thread_takes_several_groups_of_filters_on_one_input(run, monkeypatch, kind, int16):
+    monkeypatch.setattr(lowering, "method_for", lambda *_: Method(kind, PANEL, int16))
+    monkeypatch.setattr(chains, "_CACHED_BYTES", 32 << 10)
+    monkeypatch.setattr(program.openmp, "with_helpers", lambda work, _: work(0))
+    unit = convolution(64, 2 * PANEL + 1, 3, SCHEMES[kind].stride if kind in SCHEMES else 1)
+    graph, x = graph_of(64, (unit, (IMAGE,))), noise(1, 64, 8, 8)
+    assert torch.equal(*(run(graph, x, threads, int16=int16)[0] for threads in (1, 2)))
+
+
 @settings(max_examples=25)
 @given(st.integers(1, 3), st.sampled_from([4, 32, 36]), st.sampled_from([5, 64, 72]), SIZES)
 def test_attention(run, groups, keys, values, size):
@@ -214,19 +230,104 @@ def test_a_gated_head_is_left_alone_where_no_score_passes(run):
     assert boxes[0, 0].isfinite().nonzero().tolist() == [[7, 11]]
 
 
+@settings(max_examples=25)
+@given(st.data(), SIZES, st.sampled_from([*ACTIVATIONS, "tanh"]), NUMBER_TYPES)
+def test_a_join_with_an_upsampled_part(run, data, size, activation, int16):
+    coarse, fine, filters = (data.draw(CHANNELS) for _ in range(3))
+    parts = data.draw(st.permutations([1, 2, *data.draw(st.sampled_from([(), (2,)]))]))
+    channels = coarse + fine * (len(parts) - 1)
+    graph = graph_of(
+        3,
+        (convolution(3, coarse, 3, 2), (IMAGE,)), (nodes.Upsample(2), (0,)),
+        (convolution(3, fine, 1), (IMAGE,)), (nodes.Join(), parts),
+        (convolution(channels, filters, 1, activation=activation), (3,)),
+        (convolution(channels, 16, 1), (3,)),
+        heads=[4, 5],
+    )  # fmt: skip
+    x = noise(2, 3, 2 * size[0], 2 * size[1])
+    assert_close(run(graph, x, 3, int16=int16), graph(x), ROUNDED if int16 else EXACT)
+
+
+@pytest.mark.parametrize(("activation", "nothing"), [("linear", -100), ("logistic", 0)])
+def test_a_head_with_anchors_is_computed_only_where_objectness_passes(run, activation, nothing):
+    head, x = convolution(32, 255, 1, activation=activation), noise(2, 32, 19, 13)
+    graph = replace(graph_of(32, (head, (IMAGE,))), objectness=(4, 85))
+    [whole], [spared] = (run(graph, x, 2, conf) for conf in (0, 0.9))
+    assert_close([whole], graph(x))
+    best = head.products(x, head.bias)[:, 4::85].amax(1).sigmoid()
+    whole, spared = whole.movedim(1, 3), spared.movedim(1, 3)
+    assert 0 < (best > 0.9).sum() < (best < 0.88).sum()
+    assert torch.equal(spared[best > 0.9], whole[best > 0.9])
+    assert (spared[best < 0.88][:, 4::85] == nothing).all()
+    x[1, 5, 7, 7] = torch.nan
+    assert run(graph, x, 2, 0.9)[0][1, 4::85, 7, 7].isnan().all()
+
+
+@needs_int16
+@settings(max_examples=40)
+@given(
+    st.sampled_from([Kind.DIRECT, *SCHEMES]), st.sampled_from([16, 48, 272]), CHANNELS, SIZES,
+    st.sampled_from(ACTIVATIONS), st.integers(2, 9),
+)  # fmt: skip
+def test_each_method_in_int16(run, monkeypatch, kind, inputs, filters, size, activation, threads):
+    monkeypatch.setattr(lowering, "method_for", lambda *_: Method(kind, PANEL, rounds=True))
+    monkeypatch.setattr(chains, "_CACHED_BYTES", 8192)
+    stride = SCHEMES[kind].stride if kind in SCHEMES else 1 + threads % 2
+    unit = convolution(inputs, filters, 3, stride, activation=activation)
+    graph, x = with_shortcut(unit, inputs), noise(2, inputs, *size)
+    [found] = run(graph, x, int16=True)
+    assert_close([found], graph(x), ROUNDED)
+    assert torch.equal(run(graph, x[1:], threads, int16=True)[0], found[1:])
+
+
+@needs_int16
+@pytest.mark.parametrize(("channels", "size"), [(16, 1), (4096, 1), (4096, 3)])
+@pytest.mark.parametrize("weight_scale", [1e-20, 1, 1e15])
+def test_no_sum_overflows_in_int16_and_its_error_is_bounded(
+    run, monkeypatch, channels, size, weight_scale
+):
+    """Each input meets a filter that is parallel to it, which gives the largest possible sum."""
+    monkeypatch.setattr(lowering, "method_for", lambda *_: Method(Kind.DIRECT, PANEL, rounds=True))
+    ones = torch.ones(depth := channels * size**2)
+    spike = torch.zeros(depth).index_fill(0, torch.tensor(5), 1)
+    rows = torch.stack([0 * ones, ones, -ones, spike, *noise(2, depth).sign(), *noise(5, depth)])
+    kernel = weight_scale * rows.view(-1, channels, size, size)
+    unit = nodes.Convolution(kernel, torch.zeros(len(rows)), nodes.Window(size))
+    x = torch.cat([scale * rows for scale in (1e-9, 1, 1e15)]).view(-1, channels, size, size)
+    [found] = run(graph_of(channels, (unit, (IMAGE,))), x, int16=True)
+    gains = torch.from_numpy(channel_gains(rows.view(len(rows), channels, -1).mT.numpy()))
+    gains = gains.double().view(-1, 1, 1)
+    left, right = (x * gains).flatten(1), (kernel / gains).flatten(1)
+    # Each side's values are off by at most half of a step, and its length is 32,760 steps or more.
+    bound = left.norm(dim=1)[:, None] * right.norm(dim=1) * depth**0.5 / 32_000
+    assert ((found.flatten(1) - left @ right.T).abs() <= bound).all()
+
+
+@needs_int16
+def test_a_large_channel_with_small_weights_costs_the_others_no_precision(run):
+    unit, x = convolution(128, 128, 1), noise(1, 128, 9, 9)
+    unit.kernel[:, 7] /= 1000
+    x[:, 7] *= 1000
+    graph = graph_of(128, (unit, (IMAGE,)))
+    [found] = run(graph, x, int16=True)
+    assert_close([found], graph(x), ROUNDED)
+    assert not torch.equal(found, run(graph, x)[0])
+
+
+@pytest.mark.parametrize("int16", sorted({False, MULTIPLIES_INT16}))
 @pytest.mark.parametrize("value", [torch.nan, torch.inf, -torch.inf])
-def test_what_is_not_finite_reaches_the_heads(run, value):
+def test_what_is_not_finite_reaches_the_heads(run, value, int16):
     units = [
-        convolution(32, 32, size, stride, groups=groups, activation="relu")
-        for size, stride, groups in [(3, 1, 1), (3, 2, 1), (3, 1, 32), (1, 1, 1)]
+        convolution(64, 64, size, stride, groups=groups, activation="relu")
+        for size, stride, groups in [(3, 1, 1), (3, 2, 1), (3, 1, 64), (1, 1, 1)]
     ]
     for unit in units:
         graph, x = (
-            graph_of(32, (unit, (IMAGE,)), (units[3], (0,)), (pool(2, (2, 2), 1), (1,))),
-            noise(2, 32, 24, 24),
+            graph_of(64, (unit, (IMAGE,)), (units[3], (0,)), (pool(2, (2, 2), 1), (1,))),
+            noise(2, 64, 24, 24),
         )
         x[0, 5, 23, 7] = value
-        [head] = run(graph, x)
+        [head] = run(graph, x, int16=int16)
         assert head.isfinite().flatten(1).all(1).tolist() == [False, True]
 
 

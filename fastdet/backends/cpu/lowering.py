@@ -179,11 +179,13 @@ class _Lowering:
     ) -> list[Pass | TorchPass]:
         """A head's objectness first, and all its channels only at the cells where that passes."""
         is_plain = conv.window == Window() and whole.is_dense and not whole.residual
-        is_a_head = self._graph.objectness and self._graph.readers[index] == [OUTPUT]
+        is_a_head, objectness = self._graph.readers[index] == [OUTPUT], self._graph.objectness
         is_wide = len(conv.bias) >= _FEWEST_GATED_FILTERS
-        if not (is_a_head and is_plain and is_wide and conv.activation in _NO_OBJECT):
+        if not (
+            objectness and is_a_head and is_plain and is_wide and conv.activation in _NO_OBJECT
+        ):
             return [whole]
-        first, step = self._graph.objectness
+        first, step = objectness
         channels, (rows, columns, *_) = range(first, len(conv.bias), step), whole.windows
         logits = Place(Buffer(rows, columns, whole_vectors(len(channels))), 0, len(channels))
         weights = packed_filters(conv, channels)

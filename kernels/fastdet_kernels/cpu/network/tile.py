@@ -182,8 +182,8 @@ def _tile(
         integers, sums = {place: Variable(integer_zeros()) for place in places}, {}
         add_products(integers, Vector.pair_products)
         each_length, initial = [x.one(0) for x in pointers(lengths)], pointers(output.initial)
-        for (row, column), total in integers.items():
-            scaled = Vector.from_integers(total.value) * weights.value[column]
+        for (row, column), integer in integers.items():
+            scaled = Vector.from_integers(integer.value) * weights.value[column]
             sums[row, column] = Variable(scaled.times_plus(each_length[row], initial[row][column]))
     results = activated([total.value for total in sums.values()], output.activation)
     for total, result in zip(sums.values(), results, strict=True):

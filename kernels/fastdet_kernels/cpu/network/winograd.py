@@ -136,7 +136,8 @@ def workspace_sizes(scheme: Scheme, chunk: Count, channels: Count, filters: Coun
         chunk * _lengths_pitch(scheme) + WIDTH,
     ]
     products = chunk * _padded(scheme.products * PANEL)
-    return [*tables, *for_int16, whole_vectors(filters), inputs, products]
+    # Only the last part's size may depend on the filters, whose groups share their inputs.
+    return [*tables, *for_int16, inputs, products, whole_vectors(filters)]
 
 
 def _lengths_pitch(scheme: Scheme) -> int:
@@ -168,7 +169,7 @@ def _convolve(band: Band, scheme: Scheme) -> None:
     sizes = workspace_sizes(scheme, band.chunk, band.channels, band.filters)
     parts = parts_of(band.workspace, sizes)
     sources, targets, residuals, input_rows, unrounded_rows = map(Table.at, parts[:5])
-    unrounded, lengths, spare_cell, inputs, products = parts[5:]
+    unrounded, lengths, inputs, products, spare_cell = parts[5:]
     channels, filters = whole_vectors(band.channels), whole_vectors(band.filters)
     pitch = table_pitch(band.chunk)
     row_floats = band.if_rounded(channels // 2, channels)
