@@ -16,6 +16,7 @@ from fastdet_kernels.cpu.codegen.tracing import Int, Variable, as_int, loop, sub
 from fastdet_kernels.cpu.codegen.vectors import WIDTH, Floats, Vector, as_vector
 
 _LN2 = math.log(2)
+_LN2_HIGH = 355 / 512  # Few bits, so that its multiples are exact.
 # Adding this to a float rounds it, and leaves it in the lowest bits as the exponent of a float.
 _ROUNDER = 1.5 * 2**23 + 127
 # Within a float's rounding of e^x, as far as half a doubling from 0.
@@ -62,7 +63,7 @@ def exp(x: Vector, sign: int = 1) -> Vector:
     """e^(sign * x), for x within 80 of 0: a power of two, times a short series for the rest."""
     rounded = x.times_plus(sign / _LN2, as_vector(_ROUNDER))
     twos = rounded - _ROUNDER
-    rest = twos.times_plus(-sign * _LN2, x)
+    rest = twos.times_plus(sign * (_LN2_HIGH - _LN2), twos.times_plus(-sign * _LN2_HIGH, x))
     terms = [as_vector(term * sign**power) for power, term in enumerate(_SERIES)]
     series = reduce(lambda total, term: total.times_plus(rest, term), reversed(terms))
     return series * rounded.as_exponent()
