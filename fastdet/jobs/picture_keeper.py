@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from fastdet.media.jpeg_files import save_jpeg, shrunk
-from fastdet.report.objects import iou
+from fastdet.report.geometry import iou
 from fastdet.report.visitors import Visitors
 from fastdet.store.kept_pictures import picture_path
 from fastdet.store.records import Record

@@ -10,8 +10,10 @@ from typing import Any
 from fastdet.report import clocks
 from fastdet.report.clocks import Clock, Clocks
 from fastdet.report.events import ClassEvent
+from fastdet.report.geometry import is_at_edge, size_of
 from fastdet.report.selection import Selection, Zone, depth_in
-from fastdet.report.visitors import Sighting, Visitor, Visitors, is_at_edge, size_of
+from fastdet.report.tracklets import Sighting, Visitor
+from fastdet.report.visitors import Visitors
 from fastdet.store.records import Record
 from fastdet.store.saved_results import SavedSource
 

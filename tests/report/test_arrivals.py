@@ -77,6 +77,21 @@ def test_what_appears_and_stays_arrives_once_however_often_it_is_hidden():
     assert arrivals("", "still_there") == [(10, 160, "0")]
 
 
+def test_a_car_that_stood_long_is_known_after_a_long_darkness_and_at_a_falling_rate():
+    times = [x / 5 for x in range(600)] + [120 + 20 * x for x in range(60)]
+    frames = [[PARKED] * (3 <= t < 120 or t > 1000) + [box(0, 0)] * (t >= 1200) for t in times]
+    write_records("out/a.mp4.jsonl", frames, times=times)
+    assert arrivals() == [(3, 1300), (1200, 1300)]
+
+
+def test_a_second_box_on_one_who_walks_is_no_second_arrival():
+    def upper_half(t):
+        return 7 < t < 9.5 and box(100 * (t - 5) + 8, 100, side=24)
+
+    write_scene(20, passing(5), upper_half)
+    assert arrivals() == [(5, 11)]
+
+
 def test_a_parked_car_is_not_carried_off_by_one_that_hides_it():
     write_scene(30, lambda t: t >= 3 and not 12.5 < t < 13.5 and PARKED, passing(10, y=300))
     assert arrivals("", "still_there") == [(3, 29.8, "1"), (10, 16, "0")]
