@@ -154,7 +154,7 @@ class Timelines:
         self._end = self._step = 0.0
         self._found: list[Arrival] = []
         self._places: dict[Path, tuple[Any, ...]] = {}
-        for source in selection.results.sources():
+        for source in selection.results.first_sources():
             if source.is_video and (clock := clocks.of(source)):
                 place = _series(clock), len(clock.camera), clock.camera, clock.origin
                 self._places[source.name] = place

@@ -26,7 +26,7 @@ function timeline([sources, own]) {
           svg("path", { d: bars(lane.map(spanOf).map(([from]) => [from, from])) }))),
     ];
   });
-  const tick = (time) => (!clock ? duration(time, end - start < 20 ? 1 : 0) : end - start > DAY ? clockText(time).slice(5, 16) : timeText(time));
+  const tick = (time) => (!clock ? duration(time, end - start < 20 ? 1 : 0) : end - start > DAY ? `${dayText(time)} ${timeText(time).slice(0, 5)}` : timeText(time));
   const dates = clock && [...new Set([dateText(start), dateText(end)])].join(" – ");
   const more = sources.length > 1 && `and ${counted(sources.length - 1, "more file")}`;
   return html("div", { class: "timeline" },
@@ -41,8 +41,8 @@ function periodText(period, isShort = false) {
   const [start, hasClock] = data.periods[period];
   if (!hasClock) return isShort ? duration(start) : `${duration(start)} into a video without a clock`;
   const time = timeText(start).slice(0, data.every % 60 ? 8 : 5);
-  if (data.every % DAY === 0) return dateText(start).slice(isShort ? 5 : 0);
-  return isShort ? `${time}\n${dateText(start).slice(5)}` : `${dateText(start)} ${time}`;
+  if (data.every % DAY === 0) return (isShort ? dayText : dateText)(start);
+  return isShort ? `${time}\n${dayText(start)}` : `${dateText(start)} ${time}`;
 }
 
 function periodLength() {

@@ -43,6 +43,7 @@ function duration(seconds, decimals = 0) {
 }
 
 const dateText = (clock) => new Date(clock * 1000).toISOString().slice(0, 10);
+const dayText = (clock) => new Date(clock * 1000).toUTCString().slice(5, 11);
 const timeText = (clock) => new Date(clock * 1000).toISOString().slice(11, 19);
 const clockText = (clock) => `${dateText(clock)} ${timeText(clock)}`;
 

@@ -96,11 +96,10 @@ class Tracklet:
 
     def move(self, box: list[float], now: float) -> None:
         (dx, dy), seconds = shift_between(self.box, box), now - self.seen
-        vx, vy = dx / seconds, dy / seconds
-        if self.velocity:  # Over a short step, a box's jitter outweighs its motion.
-            kept = 0.25 / (0.25 + seconds)
-            vx, vy = vx + kept * (self.velocity[0] - vx), vy + kept * (self.velocity[1] - vy)
-        self.box, self.velocity = box, (vx, vy)
+        # Over a short step, a box's jitter outweighs its motion, so the earlier velocity counts.
+        (vx, vy), past = self.velocity or (0, 0), 0.25 if self.velocity else 0
+        self.velocity = (dx + vx * past) / (seconds + past), (dy + vy * past) / (seconds + past)
+        self.box = box
         if iou(box, self.anchor) < 0.6:
             self.anchor, self.anchored = box, now
         elif self.visitor and (held := now - self.anchored) >= STEADY_TIME:

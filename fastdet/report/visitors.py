@@ -175,6 +175,7 @@ class Visitors:
 
     def _owner(self, track: Tracklet, has_travelled: bool) -> Visitor | None:
         """The visitor that was lost where `track` began, if any."""
+        self._lost = deque(filter(self._may_return, self._lost), self._lost.maxlen)
         misses = [
             (miss, -x.number, rank, x)
             for rank, x in enumerate((*self._tracks, *self._lost))
@@ -193,7 +194,7 @@ class Visitors:
         """How badly `track` fits as the rest of `former`. From 1 on, it is another object."""
         assert former.visitor
         unseen = max(track.began - former.seen, 0)
-        if unseen > _MEMORY and not former.stands:
+        if unseen > _LONGEST_HIDDEN_WALK and not iou(former.box, track.origin):
             return math.inf
         names = {track.name, *(x["name"] for _, _, x in track.pending)}
         is_alike = not names.isdisjoint(former.visitor.votes)
@@ -246,6 +247,10 @@ class Visitors:
             if (way := math.hypot(*shift_between(x.box, track.origin))) < sizes * size_of(x.box)
         ]
         return min(near)[-1] if near else None
+
+    def _may_return(self, lost: Tracklet) -> bool:
+        unseen = self._now - lost.seen
+        return unseen < _LONGEST_IN_A_CROWD or (unseen < _MEMORY and not self._has_gone_out(lost))
 
     def _has_gone_out(self, track: Tracklet) -> bool:
         places = track.box, track.ahead(min(self._step, self._now - track.seen))

@@ -8,7 +8,7 @@ from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import chain, groupby, takewhile
+from itertools import chain, groupby, islice, takewhile
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
@@ -101,15 +101,16 @@ class SavedResults:
 
     def sources(self, order: Callable[[Path], Any] | None = None) -> Iterator[SavedSource]:
         """`order` is a key that sorts files by their sources' names. Feeds come last."""
-        files: list[tuple[Path, Path, ledger.SourceEntry | None]]
-        files = [(x.records, x.name, x.entry) for x in self._stored]
-        for file in self._loose:
-            name = re.sub(r"\.jsonl(\.partial)?$", "", str(file.relative_to(self.folder)))
-            files.append((file, Path(name), None))
+        files = self._files()
         for each in sorted(files, key=lambda x: order(x[1])) if order else files:
             yield from self._sources_in(*each)
         for folder in self._feeds:
             yield from self._runs_in(folder)
+
+    def first_sources(self) -> Iterator[SavedSource]:
+        """The first source in each file, without feeds. Only its first record is read for this."""
+        for each in self._files():
+            yield from islice(self._sources_in(*each), 1)
 
     def learn_all_names(self) -> None:
         """Complete `names` by reading every record, unless the ledger has given them all."""
@@ -142,6 +143,13 @@ class SavedResults:
             self.failures.add(message)
             self.problems[name] = problem
             self._on_failure(SourceError(message, name))
+
+    def _files(self) -> Iterator[tuple[Path, Path, ledger.SourceEntry | None]]:
+        """Each file of records that is no feed's, with its source's name and entry."""
+        yield from ((x.records, x.name, x.entry) for x in self._stored)
+        for file in self._loose:
+            name = re.sub(r"\.jsonl(\.partial)?$", "", str(file.relative_to(self.folder)))
+            yield file, Path(name), None
 
     def _list_stored(self) -> None:
         everything, digest = list(stored_in(self.path)), ledger.digest_of(self.settings)
