@@ -2,6 +2,7 @@
 
 import json
 import time
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from datetime import datetime, timedelta
@@ -71,6 +72,7 @@ class _Camera:
             yield self._mark, ""
         for stamp, record in self._tail.new_records():
             if not is_from_camera(record):
+                warnings.warn(f"{self._source.name}: only cameras are followed", stacklevel=1)
                 continue
             self._source.label, now = record["source"], record["time"] or 0.0
             step, self._last_time = now - self._last_time, now

@@ -74,12 +74,13 @@ class _PageData:
             )
             for track, x in found.crossings()
         )  # fmt: skip
+        has_arrivals = found.arrivals is not None and found.videos
         data = {
             "classes": list(self._classes),
             "sources": list(map(self._source, self._sources)),
             "pictures": self._pictures(),
             "events": list(map(self._event, self._events)),
-            "arrivals": None if found.arrivals is None else list(map(self._event, self._arrivals)),
+            "arrivals": list(map(self._event, self._arrivals)) if has_arrivals else None,
             "crossings": [(*key, count) for key, count in crossings.items()],
             "empty": found.empty_photos[: findings.MOST_SHOWN],
             "others": found.photos_of_other_things[: findings.MOST_SHOWN],

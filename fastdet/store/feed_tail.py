@@ -32,13 +32,13 @@ class FeedTail:
         while stamp := self._current():
             path = self._folder / f"{stamp}.jsonl"
             # This is asked first, since the job may add lines and then rename the file.
-            is_growing = unfinished(path).exists()
+            is_growing = not path.exists() and unfinished(path).exists()
             with naming(path), suppress(FileNotFoundError):
                 for record in self._read(unfinished(path) if is_growing else path):
                     yield stamp, record
             if is_growing and len(self._waiting) == 1:
                 return
-            if not (is_growing and path.exists()):
+            if not (is_growing and path.exists()):  # Or it was renamed just now, and has more.
                 self._done.add(self._waiting.pop(0))
                 self._offset = self._lines = 0
 
