@@ -16,6 +16,7 @@ from tests.evaluation.datasets import write_darknet
 from tests.media.clips import write_clip
 from tests.models.builders import squares, write_square_finder
 from tests.paths import ROOT
+from tests.report.results import rows
 
 PAGE = (ROOT / "docs/walkthroughs.md").read_text("utf-8")
 
@@ -46,6 +47,21 @@ def files(tmp_path, monkeypatch):
     write_darknet(tmp_path)
     write_clip("street.mp4", 3)
     cv2.imwrite("street.jpg", squares(red=[(16, 16)]))
+
+
+def test_an_archive_tells_when_a_car_came_and_how_many_in_each_hour():
+    Path("yolo-obj_best.weights").rename("cars.weights")
+    Path("yolo-obj.cfg").rename("cars.cfg")
+    Path("cars.names").write_text("car\nperson\n")
+    frames = [squares(red=[(0, 0)] + [(64, 32)] * (x >= 40)) for x in range(120)]
+    write_clip("archive/gate_20270102_095954.mp4", frames[:60])
+    write_clip("archive/gate_20270102_100000.mp4", frames[60:])
+    page = (ROOT / "docs/report.md").read_text("utf-8")
+    for command in re.findall("^fastdet (.*)", page, re.M)[:2]:
+        run(command)
+    assert [x["clock"] for x in rows("results/report/arrivals.csv")] == ["2027-01-02T09:59:58.000"]
+    hours = [(x["clock"][11:], x["count"]) for x in rows("results/report/counts.csv")]
+    assert hours == [("09:00:00", "1"), ("10:00:00", "0")]
 
 
 def test_my_darknet_model():

@@ -95,7 +95,7 @@ def test_a_header_and_a_name_that_disagree_are_named_and_the_flag_decides():
     assert "no file's name fits" in clocks("--clock %s")[1]
 
 
-@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp"])
+@pytest.mark.parametrize("suffix", [".jpg", ".png", ".webp", ".tif", ".heic"])
 def test_a_photos_clock(suffix):
     taken = {Base.DateTimeOriginal: "2027:01:02 10:44:00"}
     for name, tags in enumerate(
@@ -108,7 +108,10 @@ def test_a_photos_clock(suffix):
     ):
         exif = PIL.Image.Exif()
         exif[Base.DateTime], exif[IFD.Exif] = "2027:03:05 09:00:00", tags
-        PIL.Image.new("RGB", (8, 8)).save(f"{name}{suffix}", exif=exif)
+        photo = PIL.Image.new("RGB", (8, 8))
+        if suffix == ".heic":
+            photo = pytest.importorskip("pillow_heif").from_pillow(photo)
+        photo.save(f"{name}{suffix}", exif=exif.tobytes())
         write_records(f"out/{name}{suffix}.jsonl", [[box(0, 0)] * (name != 1)], None)
     found, said = clocks()
     assert found == [
