@@ -16,6 +16,7 @@ Sighting = tuple[Any, Record, Detection]
 
 SAME_PLACE_IOU, NEAR_IOU = 0.5, 0.25
 STEADY_TIME = 0.95
+_LONGEST_HOP = 1.2
 _TRAVEL = 0.75
 _TOP_SPEED = 6.0  # A car in town moves about so many sizes a second.
 _STANDING_SPEED = 0.08
@@ -114,6 +115,12 @@ class Tracklet:
         (x1, y1, x2, y2), dx, dy = self.box, self.velocity[0] * seconds, self.velocity[1] * seconds
         return [x1 + dx, y1 + dy, x2 + dx, y2 + dy]
 
+    def may_hop_to(self, box: list[float]) -> bool:
+        """Whether it can be there in the very next record, by stopping or starting at once."""
+        if self.anchored < self.seen and iou(self.box, self.anchor) > 0.8:
+            return math.hypot(*shift_between(self.box, box)) < _LONGEST_HOP * size_of(self.box)
+        return iou(self.box, box) >= SAME_PLACE_IOU
+
     def has_travelled(self) -> bool:
         """Whether it has gone far, by way of a place in between. Noise only jumps."""
         way = math.hypot(*shift_between(self.origin, self.box))
@@ -170,11 +177,11 @@ def _within_reach(
         box, reach = found["box"], sizes * (size if size > own_size else own_size)
         dx, dy = (box[0] + box[2] - x1 - x2) / 2, (box[1] + box[3] - y1 - y2) / 2
         off = math.hypot(dx - ahead[0], dy - ahead[1])
-        if off > reach + way or not own_size / 3 < size < own_size * 3:
+        if off > _LONGEST_HOP * reach + way or not own_size / 3 < size < own_size * 3:
             continue
         if found["name"] == track.name or (velocity and have_one_shape(track.box, box)):
             miss = off_course((dx, dy), ahead, reach) if velocity else off / reach
-            if miss < 1 or (not missed and iou(track.box, box) >= SAME_PLACE_IOU):  # It stopped.
+            if miss < 1 or (not missed and track.may_hop_to(box)):
                 yield miss, place
 
 

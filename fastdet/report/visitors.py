@@ -209,6 +209,8 @@ class Visitors:
             return math.inf
         # Each of the two tracklets has a velocity, by which it can lead to the other's end.
         age, (dx, dy) = max(self._now - track.began, 1e-3), shift_between(former.box, track.origin)
+        if former.number + 1 == track.first_number and former.may_hop_to(track.origin):
+            return 0.85
         later = tuple(x / age for x in shift_between(track.origin, track.box))
         earlier = former.velocity if former.velocity and not former.stands else later
         if former.stands and unseen > 2 * self._step + _COASTING:

@@ -92,6 +92,13 @@ def test_a_second_box_on_one_who_walks_is_no_second_arrival():
     assert arrivals() == [(5, 11)]
 
 
+@pytest.mark.parametrize("seconds", [0.2, 0.6, 1, 3])
+def test_what_moves_in_hops_arrives_once(seconds):
+    """As in a video that repeats its frames."""
+    write_scene(30, lambda t: 0 <= (hops := (t - 3.99) // seconds) < 6 and box(16 * hops, 100))
+    assert arrivals() == [pytest.approx((4, 3.8 + 6 * seconds))]
+
+
 def test_a_parked_car_is_not_carried_off_by_one_that_hides_it():
     write_scene(30, lambda t: t >= 3 and not 12.5 < t < 13.5 and PARKED, passing(10, y=300))
     assert arrivals("", "still_there") == [(3, 29.8, "1"), (10, 16, "0")]
