@@ -37,6 +37,6 @@ def doctor(device: flags.Device = "auto") -> None:
             if not interpreted:
                 show(["Triton does not run here, so the portable kernels are only run and timed:"])
             for name, line, passed in kernel_checks(chosen, interpreted):
-                show([f"  {name:13}{line}"])
+                show([f"  {name:19}{line}"])
                 healthy &= passed
     raise typer.Exit(0 if healthy else 1)
