@@ -45,6 +45,17 @@ def test_a_list_gives_one_result_for_each_image(load):
     assert detector([]) == []
 
 
+@pytest.mark.parametrize("view", ["reversed", "planar", "both"])
+def test_the_order_of_an_array_in_memory_changes_nothing(tmp_path, view):
+    detector = fastdet.load(write_model(tmp_path), device="cpu")
+    image = stored = np.random.default_rng(0).integers(0, 256, (131, 77, 3), np.uint8)
+    stored = stored if view == "planar" else stored[..., ::-1].copy()
+    stored = stored if view == "reversed" else np.moveaxis(np.moveaxis(stored, 2, 0).copy(), 0, 2)
+    found = detector(stored if view == "planar" else stored[..., ::-1])
+    assert len(found)
+    assert found.to_json() == detector(image).to_json()
+
+
 def test_letterboxing_is_undone(load):
     image = squares(64, 192, red=[(64, 32)], side=32)
     assert boxes(load(net="letter_box=1")(image)) == [[64, 32, 96, 64]]

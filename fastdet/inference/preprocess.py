@@ -203,8 +203,13 @@ def _staged_sizes(size: tuple[int, int], form: InputFormat) -> tuple[tuple[int, 
 def _resize_array(
     pixels: np.ndarray, color: Color, size: tuple[int, int], channels: int
 ) -> np.ndarray:
+    # OpenCV would first copy all of an image whose channels are reversed, or stored apart.
+    if pixels.strides[2] < 0:
+        pixels, color = pixels[..., ::-1], "rgb" if color == "bgr" else "bgr"
     conversion = _CONVERSIONS.get((color, pixels.shape[2], channels))
-    resized = cv2.resize(pixels, size[::-1], interpolation=cv2.INTER_LINEAR)
+    resize = partial(cv2.resize, dsize=size[::-1], interpolation=cv2.INTER_LINEAR)
+    is_planar = pixels.strides[2] > pixels.strides[1]
+    resized = cv2.merge([*map(resize, np.moveaxis(pixels, 2, 0))]) if is_planar else resize(pixels)
     return (resized if conversion is None else cv2.cvtColor(resized, conversion)).reshape(*size, -1)
 
 
