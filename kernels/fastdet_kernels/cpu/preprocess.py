@@ -1,4 +1,4 @@
-"""uint8 images of any sizes to one float32 batch. Only the pixels that it samples are converted.
+"""uint8 images of any sizes to one float32 batch. Only the rows that it samples are converted.
 
 An output row gathers its samples into short buffers first, so that the arithmetic is vectorised.
 """
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fastdet_kernels.cpu.codegen.jit import Array, compiled, flat_memory
+from fastdet_kernels.cpu.codegen.jit import Array, compiled, flat_memory, inlined
 from fastdet_kernels.sampling import (
     GREY_BITS,
     GREY_WEIGHTS,
@@ -23,6 +23,8 @@ from fastdet_kernels.sampling import (
 from fastdet_kernels.yuv import COLOR_BITS, YuvImage
 
 _WHOLE = 1 << WEIGHT_BITS
+# In output rows. Up to this, converting all of a stored row is quicker than picking from it.
+_WIDEST_WHOLE_ROW = 3
 _Plane = tuple[Array, int, int, int]
 # Numba widens all integer arithmetic to 64 bits, and LLVM narrows it again only if told.
 _narrow = np.int32
@@ -54,30 +56,77 @@ def _taps(axis: Axis) -> tuple[Array, Array]:
     return taps, weights
 
 
+@inlined
+def _level(factors: tuple[int, ...], y: int, u: int, v: int) -> np.int32:
+    total = (_narrow(factors[0] * y) >> COLOR_BITS) + (_narrow(factors[1] * u) >> COLOR_BITS)
+    return min(
+        max(_narrow(total + (_narrow(factors[2] * v) >> COLOR_BITS)), _narrow(0)), _narrow(255)
+    )
+
+
 @compiled
 def _to_rgb(colors: tuple[int, ...], samples: Array, rgb: Array) -> None:
-    for channel in range(3):
-        for_y, for_u, for_v = (
-            colors[3 * channel + 3],
-            colors[3 * channel + 4],
-            colors[3 * channel + 5],
-        )
-        for x in range(rgb.shape[1]):
-            y = _narrow(for_y * (samples[0, x] - colors[0])) >> COLOR_BITS
-            u = _narrow(for_u * (samples[1, x] - colors[1])) >> COLOR_BITS
-            v = _narrow(for_v * (samples[2, x] - colors[2])) >> COLOR_BITS
-            rgb[channel, x] = min(max(_narrow(y + u + v), _narrow(0)), _narrow(255))
+    for x in range(rgb.shape[1]):
+        y, u, v = samples[0, x] - colors[0], samples[1, x] - colors[1], samples[2, x] - colors[2]
+        rgb[0, x] = _level(colors[3:6], y, u, v)
+        rgb[1, x] = _level(colors[6:9], y, u, v)
+        rgb[2, x] = _level(colors[9:12], y, u, v)
 
 
 @compiled
-def _blend(corners: Array, lower: int, weights: Array, rgb: Array) -> None:
+def _sample(
+    planes: tuple[_Plane, ...], chroma_shift: int, row: int, offsets: Array, whole: bool, out: Array
+) -> None:
+    """A stored row's bytes at these offsets, which are those of all its pixels if it is `whole`."""
+    for plane in range(3):
+        (memory, first, row_step, step), shift = planes[plane], chroma_shift if plane else 0
+        line, own = memory[(row >> shift) * row_step + first :], out[plane]
+        if not whole or step != 1:
+            for x in range(len(own)):
+                own[x] = line[offsets[plane, x]]
+        elif shift:
+            for x in range(len(own) // 2):
+                own[2 * x] = own[2 * x + 1] = line[x]
+            own[-1] = line[(len(own) - 1) // 2]
+        else:
+            for x in range(len(own)):
+                own[x] = line[x]
+
+
+@compiled
+def _blend_across(rgb: Array, weights: Array, out: Array) -> None:
+    """`rgb` holds each output pixel's left neighbour, and then each one's right neighbour."""
     for channel in range(3):
+        lefts, rights, line = rgb[channel], rgb[channel, len(weights) :], out[channel]
         for x in range(len(weights)):
-            left, right = _WHOLE - weights[x], weights[x]
-            above = _narrow(corners[0, channel, x] * left + corners[1, channel, x] * right) >> 4
-            below = _narrow(corners[2, channel, x] * left + corners[3, channel, x] * right) >> 4
-            total = (_narrow(above * (_WHOLE - lower)) >> 16) + (_narrow(below * lower) >> 16)
-            rgb[channel, x] = _narrow(total + 2) >> 2
+            line[x] = _mixed(lefts[x], rights[x], weights[x])
+
+
+@compiled
+def _pick_across(rgb: Array, taps: Array, weights: Array, words: Array, out: Array) -> None:
+    """As `_blend_across`, where `rgb` is a whole stored row. `words` is scratch memory."""
+    packed, lefts, rights = words[0], words[1], words[2]
+    for x in range(rgb.shape[1]):  # One read then fetches all of a pixel.
+        packed[x] = rgb[0, x] | rgb[1, x] << 8 | rgb[2, x] << 16
+    for x in range(len(weights)):
+        lefts[x], rights[x] = packed[np.uint64(taps[0, x])], packed[np.uint64(taps[1, x])]
+    for channel in range(3):
+        shift, line = _narrow(8 * channel), out[channel]
+        for x in range(len(weights)):
+            line[x] = _mixed(lefts[x] >> shift & 255, rights[x] >> shift & 255, weights[x])
+
+
+@inlined
+def _mixed(left: int, right: int, weight: int) -> np.int32:
+    return _narrow(left * (_WHOLE - weight) + right * weight) >> 4
+
+
+@compiled
+def _blend_down(above: Array, below: Array, lower: int, rgb: Array) -> None:
+    for channel in range(3):
+        for x in range(rgb.shape[1]):
+            upper = _narrow(above[channel, x] * (_WHOLE - lower)) >> 16
+            rgb[channel, x] = _narrow(upper + (_narrow(below[channel, x] * lower) >> 16) + 2) >> 2
 
 
 @compiled
@@ -111,32 +160,41 @@ def _resize(
     rows: Axis,
     columns: Axis,
 ) -> None:
-    (row_taps, row_weights), (column_taps, weights) = _taps(rows), _taps(columns)
-    offsets = np.empty((3, 2, columns.span), np.uint64)
-    for plane, side, x in np.ndindex(offsets.shape):
-        tap = column_taps[side, x] >> (chroma_shift if plane else 0)
-        offsets[plane, side, x] = planes[plane][1] + tap * planes[plane][3]
-    samples, rgb = np.empty((3, columns.span), np.uint8), np.empty((3, columns.span), np.int32)
-    corners = np.empty((4, 3, columns.span), np.int32)
+    (row_taps, row_weights), (taps, weights), span = _taps(rows), _taps(columns), columns.span
     # Where the image shrinks by a whole odd factor, each output pixel lies on a stored one.
-    blends = weights.any() or row_weights.any()
+    blends = False
+    for weight in weights:
+        blends |= weight != 0
+    for weight in row_weights:
+        blends |= weight != 0
+    whole = columns.length <= span * (_WIDEST_WHOLE_ROW if planes[0][3] == 1 else 2)
+    whole = whole if blends else columns.length == span and not columns.flipped
+    count = columns.length if whole else span * (1 + blends)
+    offsets = np.empty((3, count), np.uint64)
+    for x in range(count):
+        column = x if whole else taps[x // span, x % span]
+        for plane in range(3):
+            offsets[plane, x] = (column >> (chroma_shift if plane else 0)) * planes[plane][3]
+    samples, sampled = np.empty((3, count), np.uint8), np.empty((3, count), np.int32)
+    words, lines = np.empty((3, max(count, span)), np.int32), np.empty((3, 3, span), np.int32)
+    held = np.empty(2, np.int64)  # The stored rows in `lines`: an even one, and an odd one.
+    held[0] = held[1] = -1
     for y in range(rows.span):
-        # Unless the image shrinks to half or less, a row's upper neighbours are often known.
-        known = 2 if blends and y > 0 and row_taps[0, y] == row_taps[1, y - 1] else 0
-        for corner, channel in np.ndindex(known, 3):
-            for x in range(columns.span):
-                corners[corner, channel, x] = corners[2 + corner, channel, x]
-        for corner in range(known, 4 if blends else 1):
-            for plane in range(3):
-                memory, _, row_step, _ = planes[plane]
-                tap = row_taps[corner // 2, y] >> (chroma_shift if plane else 0)
-                for x in range(columns.span):
-                    offset = np.uint64(tap * row_step) + offsets[plane, corner % 2, x]
-                    samples[plane, x] = memory[offset]
-            _to_rgb(colors, samples, corners[corner] if blends else rgb)
+        for side in range(1 + blends):
+            row = row_taps[side, y]
+            if held[row % 2] != row:
+                _sample(planes, chroma_shift, row, offsets, whole, samples)
+                _to_rgb(colors, samples, sampled)
+                if blends and whole:
+                    _pick_across(sampled, taps, weights, words, lines[row % 2])
+                elif blends:
+                    _blend_across(sampled, weights, lines[row % 2])
+                held[row % 2] = row if blends else -1
         if blends:
-            _blend(corners, row_weights[y], weights, rgb)
-        _store(rgb, out, (rows.first + y) * out.width + columns.first)
+            _blend_down(
+                lines[row_taps[0, y] % 2], lines[row_taps[1, y] % 2], row_weights[y], lines[2]
+            )
+        _store(lines[2] if blends else sampled, out, (rows.first + y) * out.width + columns.first)
 
 
 @compiled
