@@ -84,6 +84,8 @@ class Detector:
         """For an ONNX file or a module, which can run in two ways: what runs it, and why."""
         if self.model.not_lowered or "layout" not in self.model.reading:
             return self.model.not_lowered
+        if self._engine.runner == "PyTorch":
+            return f"PyTorch, because no kernels of fastdet's run {self.precision} on {self.device}"
         layout = self.model.reading["layout"]
         return f"{self._engine.runner}, because fastdet knows its layers and its {layout} decode"
 
