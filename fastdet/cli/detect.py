@@ -67,6 +67,9 @@ def detect(
     roll: Annotated[
         int, Option(min=1, help="The seconds of a camera that each file in --out covers.")
     ] = DEFAULT_ROLL,
+    pictures: Annotated[
+        bool, Option(help="Keep a few frames of each arrival at a camera, in --out.")
+    ] = True,
     stride: Annotated[int, Option(min=1, help="Take every Nth frame of a video.")] = 1,
     fps: Annotated[float | None, Option(help="Take this many frames a second.")] = None,
     start: Annotated[str, Option(help="Where to begin: 90, 1:30 or 0:01:30.5.")] = "0",
@@ -122,7 +125,7 @@ def detect(
             choice=FrameChoice(stride, fps, *span, track, black_and_white), skip_still=skip_still,
             devices=devices, ray=ray, batch_size=batch_size, workers=workers,
             out=out, format=format or ("jsonl" if out else "table"), draw=draw, labels=labels,
-            overwrite=overwrite, roll=roll,
+            overwrite=overwrite, roll=roll, pictures=pictures,
         )  # fmt: skip
         run_detection(request, reporter)
 

@@ -66,6 +66,7 @@ class Request:
     labels: bool = True
     overwrite: bool = False
     roll: float = DEFAULT_ROLL
+    pictures: bool = True
 
     def options_for(self, detector: Detector) -> DetectOptions:
         classes = flags.parse_classes(self.classes, detector.names)
@@ -103,7 +104,10 @@ def run_detection(
         model = model | {"precision": precision}
 
         if feeds:
-            sources, left_out = live_sources(feeds, request.out, request.roll), None
+            sources, left_out = (
+                live_sources(feeds, request.out, request.roll, request.pictures),
+                None,
+            )
         else:
             sources, left_out = find_sources(request.sources, reporter.fail)
         named = (*request.sources, *detector.model.files, model.get("names") or "")

@@ -35,6 +35,7 @@ class LiveSource(JobSource):
     feed: Feed = field(compare=False)
     roll: float
     """The seconds of a camera that one file covers."""
+    keeps_pictures: bool
     is_live = is_video = True
     video_bytes = 0
 
@@ -43,10 +44,19 @@ class LiveSource(JobSource):
         return self.feed.name
 
 
-def live_sources(feeds: Sequence[Feed], out: Path | None, roll: float) -> list[JobSource]:
+def live_sources(
+    feeds: Sequence[Feed], out: Path | None, roll: float, pictures: bool
+) -> list[JobSource]:
     names = feed_folders.folder_names([feed.name for feed in feeds], out)
     return [
-        LiveSource(Path(feed.name), Path(name), name, feed=feed, roll=roll)
+        LiveSource(
+            Path(feed.name),
+            Path(name),
+            name,
+            feed=feed,
+            roll=roll,
+            keeps_pictures=pictures and feed.is_camera,
+        )
         for feed, name in zip(feeds, names, strict=True)
     ]
 
@@ -64,7 +74,7 @@ class FeedWriter(Writer):
         self._is_camera, self._seconds, self._stretch = source.feed.is_camera, source.roll, 0.0
         self._piece: Piece | None = None
         self._base, self._has_noted_damage = self._path, False
-        self.keeps_pictures, self._keeper = self._is_camera, PictureKeeper(self._path)
+        self.keeps_pictures, self._keeper = source.keeps_pictures, PictureKeeper(self._path)
 
     def open(self) -> None:
         if self._is_camera:

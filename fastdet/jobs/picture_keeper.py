@@ -1,6 +1,7 @@
 """Choosing the few frames of a camera to keep as pictures, for its report and for `--follow`."""
 
 import math
+import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from fastdet.store.records import Record
 
 _LONGEST_SIDE, _QUALITY = 1920, 80
 _MOST_OF_ONE_OBJECT = 4
+_ROOM_FOR_RECORDS = 2**30  # In bytes. Pictures must not fill the disk that the records need.
 _SECONDS_BETWEEN_MOVES, _SECONDS_BETWEEN_RETURNS = 2.0, 30.0
 
 
@@ -43,9 +45,15 @@ class PictureKeeper:
         )
         self._last_time, self._last_names = now, names
         if self._visitors.has_believed or has_returned or has_moved_on:
-            save_jpeg(shrunk(bgr(), _LONGEST_SIDE), picture_path(self._folder, now), _QUALITY)
+            if _free_bytes(self._folder) > _ROOM_FOR_RECORDS:
+                save_jpeg(shrunk(bgr(), _LONGEST_SIDE), picture_path(self._folder, now), _QUALITY)
             self._last_kept = now
             self._kept_for |= dict.fromkeys(names, now)
             for visitor, box in boxes.items():
                 if len(visitor.notes) < _MOST_OF_ONE_OBJECT:
                     visitor.notes.append(box)
+
+
+def _free_bytes(folder: Path) -> int:
+    """On the disk where `folder` is, or will be."""
+    return shutil.disk_usage(next(x for x in (folder, *folder.parents) if x.exists())).free

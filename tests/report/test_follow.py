@@ -2,10 +2,12 @@
 
 import errno
 import json
+import shutil
 import subprocess
 import sys
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import cv2
@@ -129,6 +131,24 @@ def test_a_job_keeps_few_pictures_of_parked_and_flickering_things():
         found = [box(300, 300, side=40)] + [box(0, 0, "blue")] * (frame % 7 == 0)
         keeper.offer(record(frame) | {"detections": found}, squares)
     assert len(files(FOLDER)) == 4  # One in 30 s, for the flicker's events.
+
+
+@pytest.mark.parametrize(
+    ("flag", "free", "keeps"), [("", 2**31, True), ("--no-pictures", 2**31, False), ("", 9, False)]
+)
+def test_pictures_can_be_turned_off_and_leave_room_for_records(monkeypatch, flag, free, keeps):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=free))
+    saved, append_record = [], Journal.append
+
+    def a_few(journal, record):
+        if len(saved) == 3:
+            raise KeyboardInterrupt
+        saved.append(append_record(journal, record))
+
+    monkeypatch.setattr(Journal, "append", a_few)
+    with mjpeg_camera(lambda _: squares(red=[(0, 0)])) as (url, _):
+        run(f"{url}/a --out out {flag}", status=130)
+    assert any(name.endswith(".jpg") for name in files("out")) == keeps
 
 
 def test_a_cameras_arrival_is_printed_while_its_job_runs_with_a_picture_that_reports_show():
