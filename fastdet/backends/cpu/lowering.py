@@ -5,13 +5,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import numpy as np
-import torch
 from torch import Tensor
 
-from fastdet.backends.cpu.passes import MARKS, Buffer, Pass, Passes, Place, TorchPass
+from fastdet.backends.cpu.gating import gated_by_objectness, gated_by_scores
+from fastdet.backends.cpu.passes import Buffer, Pass, Passes, Place, TorchPass, cells_of, copying
 from fastdet.backends.cpu.rewriting import OnCoarseSums
-from fastdet.backends.cpu.weights import PackedWeights, method_for, packed_filters, per_channel
+from fastdet.backends.cpu.weights import PackedWeights, method_for, per_channel
 from fastdet.graph import nodes
 from fastdet.graph.aliasing import join_parts, outermost, plan_aliases
 from fastdet.graph.graph import OUTPUT, Graph
@@ -35,8 +34,6 @@ _EPILOGUES: dict[str, dict[str, Any]] = {
     **{name: {"curve": Curve.LEAKY, "factor": slope} for name, slope in _SLOPES.items()},
     **{name: {"curve": curve} for name, curve in _CURVES.items()},
 }
-_NO_OBJECT = {"linear": -100.0, "logistic": 0.0}  # A head's objectness, by its activation.
-_FEWEST_GATED_FILTERS = 3 * WIDTH + 1  # Objectness alone costs as much as two vectors of filters.
 
 
 def has_kernel(graph: Graph, index: int) -> bool:
@@ -88,13 +85,14 @@ class _Lowering:
         image, passes = self._places[IMAGE], list[Pass | TorchPass]()
         if image.buffer.pitch != channels:  # The caller's batch has no room between its cells.
             image = Place(Buffer(height, width, channels), 0, channels)
-            passes.append(_copy(image, self._places[IMAGE]))
+            passes.append(copying(image, self._places[IMAGE]))
         branches = {head: self._branch(head) for head in self._graph.gates}
         gated = {index for branch in branches.values() for index in branch}
         for index in self._graph.steps:
             passes += [] if index in gated else self._passes_of(index)
         for head, branch in branches.items():
-            passes += self._gated(branch, self._places[self._graph.gates[head]]) if branch else []
+            logits = self._places[self._graph.gates[head]]
+            passes += gated_by_scores([*map(self._convolution, branch)], logits) if branch else []
         return Passes(passes, image, [self._places[head] for head in self._graph.heads])
 
     def _buffer(self, index: int) -> Buffer:
@@ -114,22 +112,24 @@ class _Lowering:
 
     def _passes_of(self, index: int) -> list[Pass | TorchPass]:
         (node, inputs), target = self._graph.steps[index], self._places[index]
-        sources, cells = [self._places[x] for x in inputs], _cells(target)
+        sources, cells = [self._places[x] for x in inputs], cells_of(target)
         match node:
             case Convolution() if index in self._uses:
                 products = self._convolution(index)
                 if node.activation in _EPILOGUES:
-                    return self._where_objects_may_be(index, node, products)
+                    if self._graph.objectness and self._graph.readers[index] == [OUTPUT]:
+                        return [*gated_by_objectness(node, products, *self._graph.objectness)]
+                    return [products]
                 shortcut = [] if isinstance(node, OnCoarseSums) else sources[1:]
                 return [products, TorchPass(partial(_finish, node), [target, *shortcut], target)]
             case _ if not has_kernel(self._graph, index):
                 return [TorchPass(node.run, sources, target)]
             case nodes.Slice(start, stop):
                 is_alias = index in self._aliases and self._aliases[index].host == inputs[0]
-                return [] if is_alias else [_copy(sources[0].part(start, stop - start), target)]
+                return [] if is_alias else [copying(sources[0].part(start, stop - start), target)]
             case nodes.Join():
                 return [
-                    _copy(self._places[x], target.part(start, self._shapes[x].channels))
+                    copying(self._places[x], target.part(start, self._shapes[x].channels))
                     for x, start in join_parts(self._graph, index)
                     if self._aliases.get(x) != (index, start)
                 ]
@@ -142,9 +142,11 @@ class _Lowering:
                 sums[0] = replace(sums[0], source=sources[0])
                 return [*sums[:-1], replace(sums[-1], **_EPILOGUES[activation])]
             case nodes.Upsample(_, scale):
-                return [replace(_copy(sources[0], target), factor=scale)]
+                return [replace(copying(sources[0], target), factor=scale)]
             case nodes.Rescale(scale, offsets):
-                return [replace(_copy(sources[0], target), factor=scale, bias=per_channel(offsets))]
+                return [
+                    replace(copying(sources[0], target), factor=scale, bias=per_channel(offsets))
+                ]
             case nodes.Normalise(scales, epsilon):
                 scaled = per_channel(scales)
                 return [Pass(Kind.NORMALISE, sources[0], target, cells, scaled, factor=epsilon)]
@@ -174,35 +176,6 @@ class _Lowering:
             return products
         return replace(products, residual=next(iter(shortcut), None), **_EPILOGUES[conv.activation])
 
-    def _where_objects_may_be(
-        self, index: int, conv: Convolution, whole: Pass
-    ) -> list[Pass | TorchPass]:
-        """A head's objectness first, and all its channels only at the cells where that passes."""
-        is_plain = conv.window == Window() and whole.is_dense and not whole.residual
-        is_a_head, objectness = self._graph.readers[index] == [OUTPUT], self._graph.objectness
-        is_wide = len(conv.bias) >= _FEWEST_GATED_FILTERS
-        if not (
-            objectness and is_a_head and is_plain and is_wide and conv.activation in _NO_OBJECT
-        ):
-            return [whole]
-        first, step = objectness
-        channels, (rows, columns, *_) = range(first, len(conv.bias), step), whole.windows
-        logits = Place(Buffer(rows, columns, whole_vectors(len(channels))), 0, len(channels))
-        weights = packed_filters(conv, channels)
-        marking, nothing = (
-            _mark_passing(logits),
-            per_channel(torch.tensor(_NO_OBJECT[conv.activation])),
-        )
-        return [
-            Pass(Kind.DIRECT, whole.source, logits, whole.windows, *weights),
-            marking,
-            *(
-                replace(_copy(logits.part(n, 1), whole.target.part(x, 1)), factor=0, bias=nothing)
-                for n, x in enumerate(channels)
-            ),
-            replace(whole, marks=marking.target),
-        ]
-
     def _branch(self, head: int) -> list[int]:
         """The convolutions that serve nothing but this head, from the last to the first."""
         branch, index = [], head
@@ -214,25 +187,6 @@ class _Lowering:
             index = source
         return branch
 
-    def _gated(self, branch: list[int], logits: Place) -> list[Pass | TorchPass]:
-        """A branch's passes, after those that mark the windows which each has to compute."""
-        windows, marking = _cells(logits), [_mark_passing(logits)]
-        marked: list[Pass] = []
-        for conv in map(self._convolution, branch):
-            marks = marking[-1].target
-            if conv.block > 1 or windows != _cells(conv.target):
-                read, own = windows._replace(rows=conv.windows.rows), _marks(conv.windows)
-                marking.append(Pass(Kind.MARK_INPUTS, marks, own, read, grain=conv.block))
-            marked.insert(0, replace(conv, marks=marking[-1].target))
-            windows = conv.windows
-        return [*marking, *marked]
-
-
-def _mark_passing(logits: Place) -> Pass:
-    lanes, cells = np.arange(whole_vectors(logits.channels)), _cells(logits)
-    beyond = np.where(lanes < logits.channels, 0, -np.inf).astype(np.float32)
-    return Pass(Kind.MARK_PASSING, logits, _marks(cells), cells, bias=beyond)
-
 
 def _finish(conv: Convolution, sums: Tensor, *shortcut: Tensor) -> Tensor:
     return conv.finish(sums.clone(), *shortcut)
@@ -240,15 +194,3 @@ def _finish(conv: Convolution, sums: Tensor, *shortcut: Tensor) -> Tensor:
 
 def _windows(window: Window, rows: int, columns: int) -> Windows:
     return Windows(rows, columns, window.size, *window.stride, *window.padding[:2], window.dilation)
-
-
-def _cells(place: Place) -> Windows:
-    return Windows(place.buffer.height, place.buffer.width)
-
-
-def _marks(windows: Windows) -> Place:
-    return Place(Buffer(windows.rows, windows.columns, 1, MARKS), 0, 1)
-
-
-def _copy(source: Place, target: Place) -> Pass:
-    return Pass(Kind.COPY, source, target, _cells(target))

@@ -91,6 +91,15 @@ class Pass:
         return SCHEMES[self.kind].block if self.kind in SCHEMES else 1
 
 
+def cells_of(place: Place) -> Windows:
+    """A window on each cell of a place."""
+    return Windows(place.buffer.height, place.buffer.width)
+
+
+def copying(source: Place, target: Place) -> Pass:
+    return Pass(Kind.COPY, source, target, cells_of(target))
+
+
 class TorchPass(NamedTuple):
     """Work that has no kernel, and that PyTorch does between the compiled stages."""
 

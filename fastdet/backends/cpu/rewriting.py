@@ -49,19 +49,12 @@ def before_upsampling(graph: Graph) -> Graph:
 
 def _upsampled_part(graph: Graph, index: int) -> tuple[int, int, tuple[int, ...]] | None:
     """For such a convolution: what is upsampled, its first channel, and the join's other parts."""
-    match graph.steps[index]:
-        case Step(Convolution(window=window, groups=1), (join,)) if window == Window():
-            if join in graph.steps and graph.steps[join].node == Join():
-                parts = graph.steps[join].sources
-                for place, (part, start) in enumerate(join_parts(graph, join)):
-                    if (
-                        len(parts) > 1
-                        and part in graph.steps
-                        and graph.steps[part].node == _DOUBLING
-                    ):
-                        return (
-                            graph.steps[part].sources[0],
-                            start,
-                            parts[:place] + parts[place + 1 :],
-                        )
+    node, (source, *shortcut) = graph.steps[index]
+    is_pointwise = isinstance(node, Convolution) and (node.window, node.groups) == (Window(), 1)
+    join = graph.steps.get(source)
+    if shortcut or not is_pointwise or not join or join.node != Join() or len(join.sources) < 2:
+        return None
+    for place, (part, start) in enumerate(join_parts(graph, source)):
+        if (step := graph.steps.get(part)) and step.node == _DOUBLING:
+            return step.sources[0], start, join.sources[:place] + join.sources[place + 1 :]
     return None
