@@ -20,6 +20,9 @@ def convolve(
     groups: int,
 ) -> Tensor:
     """`conv2d`, but its fp32 is fp32 on every device, and it follows `AUTOTUNING`."""
+    if x.is_cpu and x.dtype is torch.float16:  # Most processors would take ten times as long.
+        x, kernel, bias = x.float(), kernel.float(), None if bias is None else bias.float()
+        return torch.conv2d(x, kernel, bias, stride, padding, dilation, groups).half()
     if not x.is_cuda:
         return torch.conv2d(x, kernel, bias, stride, padding, dilation, groups)
     repeatable = cudnn.deterministic or torch.are_deterministic_algorithms_enabled()
