@@ -37,7 +37,7 @@ def test_the_stages_pass_the_options_on():
             command.parse_arguments(words)
 
 
-def test_pytest_benchmark_saves_and_compares_an_op_on_ones_own_model(tmp_path):
+def test_pytest_benchmark_saves_and_compares_an_op_on_ones_own_model(tmp_path, monkeypatch):
     pytest.importorskip("pytest_benchmark")
     cv2.imwrite(tmp_path / "a.png", squares(red=[(16, 16)]))
     row = "bench/bench_ops.py::test_nms[squares.cfg, a.png-fastdet]"
@@ -49,6 +49,7 @@ def test_pytest_benchmark_saves_and_compares_an_op_on_ones_own_model(tmp_path):
         f"--pictures={tmp_path}/a.png", "--benchmark-max-time=0.001", "-pno:cacheprovider",
         f"--benchmark-json={tmp_path}/out", f"--benchmark-compare={tmp_path}/0001_a.json",
     ]  # fmt: skip
+    monkeypatch.delenv("PYTEST_XDIST_WORKER", raising=False)  # With it, nothing is timed.
     done = subprocess.run([sys.executable, "-m", "pytest", *words], cwd=ROOT, capture_output=True)
     assert done.returncode == 0, done.stdout
     assert b"fastdet] (NOW)" in done.stdout
