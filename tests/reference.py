@@ -28,9 +28,10 @@ def greedy(boxes, scores, class_ids, settings):
     while len(order) and len(kept) < settings.max_det:
         best, order = order[0], order[1:]
         kept.append(int(best))
-        measure = overlap(boxes[best], boxes[order], settings)
+        rivals = settings.agnostic | (class_ids[order] == class_ids[best])
+        measure = overlap(boxes[best], boxes[order[rivals]], settings)
         close = measure >= settings.iou if settings.suppress_equal else measure > settings.iou
-        order = order[~(close & (settings.agnostic | (class_ids[order] == class_ids[best])))]
+        order = order[~rivals.masked_scatter(rivals, close)]
     return torch.tensor(kept, dtype=torch.int64)
 
 
