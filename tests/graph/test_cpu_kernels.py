@@ -153,7 +153,8 @@ def random_graph(seed):
             (nodes.Slice(*pick((0, -(-channels // 2)), (channels // 2, channels))), (last,)),
             (nodes.Add(activation), pick((last,), (last, last, pick(*twins)))),
             (nodes.Rescale(3, noise(channels)), (last,)),
-            (nodes.Normalise(noise(channels)), (last,)),
+            # With a tiny epsilon, a cell near zero would magnify any rounding error.
+            (nodes.Normalise(noise(channels), 0.5), (last,)),
         )
         shapes[index] = step[0].shape(*(shapes[x] for x in step[1]))
         steps.append(step)
