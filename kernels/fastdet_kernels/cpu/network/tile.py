@@ -162,10 +162,10 @@ def _tile(
 
     def add_products(sums: Mapping[Any, Variable[Any]], times: Callable[..., Value]) -> None:
         fetch_ahead = _fetcher(ahead, height, vectors, cells.windows)
-        for tap in loop(0, cells.taps):
+        for tap in loop(0, cells.taps, unrolled=False):
             table = cells.table + (tap * cells.table_pitch + first)
             inputs = [table[row] + cells.offset for row in range(height)]
-            for channel in loop(0, cells.channels):
+            for channel in loop(0, cells.channels, unrolled=False):
                 for row, column in places:
                     sums[row, column].value += times(
                         inputs[row].one(channel), weights.value[column]
