@@ -282,16 +282,22 @@ def _find_cells(
 ) -> None:
     steps = Int(ir.VectorType(INT64, ENTRIES_AT_ONCE)(list(range(ENTRIES_AT_ONCE))))
     steps, cell_bytes = steps * windows.stride_x, grid.pitch * 4
-    for row, entry, start, stop in in_rows(windows, first, count):
-        image, top = row // windows.rows, row % windows.rows * windows.stride_y - windows.top
-        for down in loop(0, windows.size):
-            y = top + down * windows.dilation
-            line = grid.start.address + (image * grid.height + y) * grid.width * cell_bytes
-            width = where((y >= 0) & (y < grid.height), grid.width, 0)
-            for across in loop(0, wide):
-                for column in loop(start, stop, ENTRIES_AT_ONCE, unrolled=False):
-                    x = column * windows.stride_x + across * windows.dilation - windows.left
-                    cells = line + x * cell_bytes + steps * cell_bytes
-                    inside = (steps + x >= 0) & (steps + x < width)
-                    tap = down * wide + across
-                    table[tap * pitch + entry + column] = where(inside, cells, blank.address)
+    # A 1x1 layer's windows are its cells, so they need no work for each row.
+    is_each_cell = (windows.size * windows.stride_x * windows.stride_y).equals(1)
+    is_each_cell &= windows.rows.equals(grid.height) & windows.columns.equals(grid.width)
+    for entry in loop(0, where(is_each_cell, count, 0), ENTRIES_AT_ONCE, unrolled=False):
+        table[entry] = cell_of(grid, first + entry).address + steps * cell_bytes
+    with when(where(is_each_cell, 1, 0).equals(0)):
+        for row, entry, start, stop in in_rows(windows, first, count):
+            image, top = row // windows.rows, row % windows.rows * windows.stride_y - windows.top
+            for down in loop(0, windows.size):
+                y = top + down * windows.dilation
+                line = grid.start.address + (image * grid.height + y) * grid.width * cell_bytes
+                width = where((y >= 0) & (y < grid.height), grid.width, 0)
+                for across in loop(0, wide):
+                    for column in loop(start, stop, ENTRIES_AT_ONCE, unrolled=False):
+                        x = column * windows.stride_x + across * windows.dilation - windows.left
+                        cells = line + x * cell_bytes + steps * cell_bytes
+                        inside = (steps + x >= 0) & (steps + x < width)
+                        tap = down * wide + across
+                        table[tap * pitch + entry + column] = where(inside, cells, blank.address)
