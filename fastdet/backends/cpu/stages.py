@@ -27,6 +27,7 @@ Locations = Mapping[Buffer, tuple[int, int]]
 
 ARENA, FLOOR, FIRST_OUTSIDE = range(FIRST_SHARED, FIRST_SHARED + 3)
 """A call's spaces: the arena, the lowest logit that passes, the batch and then the heads."""
+_FAR_BYTES = 3 << 19
 _ZEROS: dict[int, Array] = {}
 
 
@@ -93,6 +94,9 @@ class StageMaker:
             start = address(space, offset + place.start * buffer.dtype.itemsize)
             return Grid(start, buffer.pitch, buffer.height, buffer.width)
 
+        is_far = any(
+            y.bytes >= _FAR_BYTES and y.buffer not in in_scratch for y in (x.source, x.target)
+        )
         chunk = _chunk_size(x, (rows[1] - rows[0]) * x.windows.columns)
         workspace = 4 * _workspace_floats(x, chunk)
         self.scratch_bytes = max(self.scratch_bytes, whole_lines(used + workspace))
@@ -105,7 +109,7 @@ class StageMaker:
             zeros=zeros, workspace=address(SCRATCH, used), gains=gains, kind=x.kind,
             channels=channels, filters=filters, panel=x.panel, grain=x.grain, curve=x.curve,
             factor=_bits(x.factor), chunk=chunk, first_row=rows[0], last_row=rows[1],
-            same_input=False, rounds=x.gains is not None,
+            same_input=False, is_far=is_far, rounds=x.gains is not None,
         )  # fmt: skip
 
 

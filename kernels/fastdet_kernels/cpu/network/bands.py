@@ -122,6 +122,8 @@ class Band(NamedTuple):
     """The rows of windows to compute, counted through the batch. The last is not included."""
     same_input: Count
     """Whether the task before this one has read the same windows, for other filters."""
+    is_far: Count
+    """Whether the source or target is too large for the nearer caches, and needs prefetching."""
     rounds: Count
     """Whether a convolution multiplies in int16. Kernels that are traced without int16 see None."""
 

@@ -50,6 +50,7 @@ def direct_convolution(band: Band) -> None:
             either(is_coarse, target, Rows(band.bias + column, 0)),
             band.activation,
             Rows(residual, where(is_coarse, 0, band.residual.pitch)),
+            band.is_far,
         )
 
     def in_fp32(first: Int, count: Int) -> None:
@@ -57,7 +58,7 @@ def direct_convolution(band: Band) -> None:
         at_once = where(depth > DEEPEST_PANEL, 1, cells.taps)
         for column in loop(0, filters, band.panel):
             width = least(filters - column, band.panel)
-            target, initial, activation, residual = output_of(first, column)
+            target, initial, activation, residual, is_far = output_of(first, column)
             for tap in loop(0, cells.taps, at_once):
                 is_last = (tap + at_once).equals(cells.taps)
                 output = Output(
@@ -65,6 +66,7 @@ def direct_convolution(band: Band) -> None:
                     either(tap > 0, target, initial),  # Later parts start from the sum so far.
                     activation._replace(curve=where(is_last, band.curve, Curve.NONE)),
                     residual._replace(pitch=where(is_last, residual.pitch, 0)),
+                    is_far,
                 )
                 panel = band.weights + (column * depth + tap * width * cells.channels)
                 multiply(

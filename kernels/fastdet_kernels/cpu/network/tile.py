@@ -6,7 +6,7 @@ multipliers busy. Every sum is taken in the same order, whichever tile it falls 
 """
 
 from collections.abc import Callable, Mapping
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,6 +17,7 @@ from fastdet_kernels.cpu.codegen.tracing import (
     Value,
     Variable,
     as_int,
+    least,
     loop,
     subroutine,
     when,
@@ -51,6 +52,8 @@ class Output(NamedTuple):
     initial: Rows
     activation: Activation
     residual: Rows
+    is_far: Count = 0
+    """As in a `Band`."""
 
     @staticmethod
     def plain(target: Rows, initial: Rows) -> "Output":
@@ -174,6 +177,15 @@ def _tile(
                 fetch_ahead()
 
     weights = Variable(panel)
+    with when(
+        as_int(output.is_far) > 0
+    ):  # The next tile's target, and the inputs of the one after.
+        for start, line in product(pointers(output.target), range(0, vectors * WIDTH, CACHE_LINE)):
+            (start + (height * output.target.pitch + line)).prefetch()
+        for row in range(height if lengths is None else 0):
+            cell = cells.table[least(first + 2 * height + row, cells.windows - 1)]
+            for floats in loop(0, cells.channels, CACHE_LINE, unrolled=False):
+                (cell + floats).prefetch()
     if lengths is None:
         initial = pointers(output.initial)
         sums = {(row, column): Variable(initial[row][column]) for row, column in places}
