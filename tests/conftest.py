@@ -18,7 +18,8 @@ if not COMPILED:
     os.environ["TRITON_INTERPRET"] = "1"
 
 # Without a GPU, test_pretend_gpu.py runs that folder in a process that has a pretend one.
-collect_ignore = [] if torch.cuda.is_available() else ["gpu"]
+# That takes minutes, so it runs only when it is named, as .ci/run does.
+collect_ignore = ["test_pretend_gpu.py", *([] if torch.cuda.is_available() else ["gpu"])]
 
 # Numba misses an edit to a function in another file, so its cache follows all that it compiles.
 _files = sorted(x for x in (ROOT / "kernels").rglob("*.py") if x.parent.name != "gpu")
