@@ -77,6 +77,10 @@ class Browser:
         assert not self.errors
         return answer["result"].get("value")
 
+    def back(self):
+        """The page may be gone before it answers, so the caller waits for what comes instead."""
+        self._evaluate("history.back()")
+
     def value(self, expression):
         return self.run(f"return {expression}")
 

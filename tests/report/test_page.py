@@ -110,13 +110,13 @@ def test_clips_play_in_the_page_and_filters_survive_back_and_a_reload(browser):
     expected = ["0.5", "A.m", "length", "blue", "1 of 3"]
     browser.click(".play")
     browser.until('all("dialog[open] video")[0]?.currentTime > 0')
-    browser.run("history.back()")
+    browser.back()
     browser.until('!all("video").length')
     assert browser.value(state) == expected
     browser.load("Page.reload")
     assert browser.value(state) == expected
     browser.load("Page.navigate", url="about:blank")
-    browser.run("history.back()")
+    browser.back()
     browser.until('document.readyState === "complete" && all(".chip").length')
     assert browser.value(state) == expected
 
