@@ -77,7 +77,8 @@ def test_fps_and_still_frames_apply_to_a_camera_whose_results_lie_beside_those_o
     assert "still frame" in result.stderr
     sources = [x.source for x in fastdet.read("out")]
     assert str(sources[0]) == "a.png"
-    assert 2 <= len(sources[1:]) <= 10
+    # Two seconds meet eleven fifths of a second, unless they begin just as one does.
+    assert 2 <= len(sources[1:]) <= 11
     assert "hush" not in f"{sources}{found('*')}{result.output}"
 
 
