@@ -20,7 +20,7 @@ def convolve(
     groups: int,
 ) -> Tensor:
     """`conv2d`, but its fp32 is fp32 on every device, and it follows `AUTOTUNING`."""
-    if x.is_cpu and x.dtype is torch.float16:  # Most processors would take ten times as long.
+    if x.is_cpu and x.dtype is torch.float16:  # PyTorch's own fp16 is far slower on a CPU.
         x, kernel, bias = x.float(), kernel.float(), None if bias is None else bias.float()
         return torch.conv2d(x, kernel, bias, stride, padding, dilation, groups).half()
     if not x.is_cuda:

@@ -25,7 +25,7 @@ def check_class_ids(padded: HostDetections, names: tuple[str, ...]) -> None:
 def by_class_conf(
     padded: HostDetections, options: DetectOptions, diou_exponent: float | None
 ) -> HostDetections:
-    """Empties the boxes that fail their class's threshold, and then any agnostic NMS."""
+    """Empty the boxes below their class's threshold, and those that agnostic NMS then drops."""
     kept = padded.scores > np.array(options.class_conf, np.float32)[padded.class_ids]
     if options.agnostic:
         settings = ops.NmsSettings(

@@ -1,4 +1,4 @@
-"""Rewriting a graph so that a CPU multiplies less. A GPU would lose more by the added launches."""
+"""Rewriting a graph so that the CPU's kernels multiply less. Other backends do not use this."""
 
 from dataclasses import dataclass, replace
 from itertools import count
@@ -48,7 +48,9 @@ def before_upsampling(graph: Graph) -> Graph:
 
 
 def _upsampled_part(graph: Graph, index: int) -> tuple[int, int, tuple[int, ...]] | None:
-    """For such a convolution: what is upsampled, its first channel, and the join's other parts."""
+    """If a step is a 1x1 convolution of a join with an upsampled part: that part before upsampling,
+    its first channel in the join, and the join's other parts.
+    """
     node, (source, *shortcut) = graph.steps[index]
     is_pointwise = isinstance(node, Convolution) and (node.window, node.groups) == (Window(), 1)
     join = graph.steps.get(source)

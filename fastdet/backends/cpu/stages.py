@@ -27,7 +27,7 @@ Locations = Mapping[Buffer, tuple[int, int]]
 
 ARENA, FLOOR, FIRST_OUTSIDE = range(FIRST_SHARED, FIRST_SHARED + 3)
 """A call's spaces: the arena, the lowest logit that passes, the batch and then the heads."""
-_FAR_BYTES = 3 << 19
+_FAR_BYTES = 3 << 19  # A layer of this size no longer fits a core's own caches.
 _ZEROS: dict[int, Array] = {}
 
 

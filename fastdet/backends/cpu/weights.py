@@ -22,7 +22,7 @@ from fastdet_kernels.cpu.threads import in_parallel
 
 # What it costs to transform one value, or to fetch one weight from memory, in multiplications.
 _TRANSFORM_COST, _WEIGHT_COST = 10, 14
-# Likewise in int16: to round an input, to begin a cell, and to scale a sum back.
+# What int16 adds, in multiplications: for each input value, each cell and each sum.
 _ROUNDING_COST, _ROW_COST, _SCALING_COST = 8, 150, 3
 _FEWEST_CHANNELS = 8  # For Winograd's method. With fewer, each product is too short a loop.
 
@@ -77,7 +77,7 @@ def best_method(channels: int, window: Window, output: Shape, may_round: bool = 
 
 
 def _cost(cells: int, matrices: int, channels: int, filters: int, rounds: bool) -> float:
-    """For so many cells in all, each times one of so many matrices of weights."""
+    """The cost of multiplying each of `cells` by one of `matrices` matrices of weights."""
     in_fp32 = max(cells, matrices * _WEIGHT_COST) * channels * filters
     for_int16 = cells * (channels * _ROUNDING_COST + _ROW_COST + filters * _SCALING_COST)
     return in_fp32 / 2 + for_int16 if rounds else in_fp32

@@ -23,7 +23,7 @@ from fastdet_kernels.sampling import (
 from fastdet_kernels.yuv import COLOR_BITS, YuvImage
 
 _WHOLE = 1 << WEIGHT_BITS
-# In output rows. Up to this, converting all of a stored row is quicker than picking from it.
+# A stored row of up to so many times the output's width is quickest to convert whole.
 _WIDEST_WHOLE_ROW = 3
 _Plane = tuple[Array, int, int, int]
 # Numba widens all integer arithmetic to 64 bits, and LLVM narrows it again only if told.

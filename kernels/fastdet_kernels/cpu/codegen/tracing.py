@@ -107,7 +107,7 @@ class Variable(Generic[_Value]):
 def loop(start: Whole, stop: Whole, step: Whole = 1, unrolled: bool = True) -> Iterator[Int]:
     """`range` at run time. The body of the `for` is traced once.
 
-    Without `unrolled`, LLVM may not repeat the body. That would slow a short loop.
+    `unrolled=False` forbids LLVM to unroll the loop, which would only slow a short one.
     """
     with cgutils.for_range_slice(emit(), *_alike(start, stop, step)) as (index, _):
         yield Int(index)

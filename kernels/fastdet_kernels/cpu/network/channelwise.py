@@ -57,7 +57,7 @@ def depthwise_convolution(band: Band) -> None:
 
 
 def _depthwise_rows(band: Band, row: Int, count: Int, size: int, stride: int, most: int) -> None:
-    """`count` rows of one image. Up to `most`, the rows after them go to waste in the workspace."""
+    """Convolve `count` rows of one image. It computes `most` rows, and discards any extra one."""
     columns, pitch = band.windows.columns, whole_vectors(band.channels)
     # A curve or a residual is applied to whole rows, which wait for that in the workspace.
     waits = band.activation.is_curved | (band.residual.pitch > 0)

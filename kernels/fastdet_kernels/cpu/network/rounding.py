@@ -1,4 +1,4 @@
-"""Rounding both sides of the matrix multiplication to int16, which doubles its speed.
+"""Rounding both sides of the matrix multiplication to int16, for twice the products at once.
 
 Each row of inputs is scaled at run time so that its Euclidean length is just under 2^15, and each
 filter is scaled once so that its length is at most just under 2^16. By Cauchy and Schwarz, no sum
@@ -21,8 +21,8 @@ _LONGEST_ROW = 32_760  # The rest of an int16's range is room for the rounding o
 _ROUNDER = 1.5 * 2**23  # Adding this to a float leaves the nearest integer in its lowest bits.
 _TINY_SQUARE = 1e-30  # Gives a row of zeros a length to divide by.
 _ROWS_AT_ONCE = min(8, WIDTH)
-_BATCH = 48
-_BALANCE = 2 / 3
+_BATCH = 48  # The rows that are measured, and then rounded while they are still in the cache.
+_BALANCE = 2 / 3  # A channel's gain is the length of its weights, to this power.
 _SMALLEST_GAIN = 2.0**-20
 
 

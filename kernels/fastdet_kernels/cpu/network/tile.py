@@ -53,7 +53,7 @@ class Output(NamedTuple):
     activation: Activation
     residual: Rows
     is_far: Count = 0
-    """As in a `Band`."""
+    """Whether to prefetch the target and the inputs, which are too large for the nearer caches."""
 
     @staticmethod
     def plain(target: Rows, initial: Rows) -> "Output":
@@ -128,7 +128,7 @@ def multiply(cells: Cells, panel: Floats, filters: Int, output: Output) -> None:
 def multiply_rounded(
     cells: Cells, lengths: Rows, panel: Floats, filters: Int, output: Output
 ) -> None:
-    """`multiply` in int16, on the rows and lengths of `round_rows`. A channel is two of theirs."""
+    """`multiply` in int16, on the output of `round_rows`. `cells.channels` counts pairs."""
     _in_tiles(cells._replace(taps=1), lengths, panel, filters, output)
 
 
